@@ -1,0 +1,31 @@
+// Definitions that host and device code share. Plain C++.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define AWQ_HOST_DEVICE __host__ __device__ __forceinline__
+#define AWQ_DEVICE __device__ __forceinline__
+#else
+#define AWQ_HOST_DEVICE inline
+#endif
+
+struct CUstream_st;
+
+namespace awq {
+
+using Stream = CUstream_st*;
+
+enum class DType { kFloat16, kBFloat16 };
+
+template <class Int>
+AWQ_HOST_DEVICE constexpr Int ceil_div(Int a, Int b) {
+  return (a + b - 1) / b;
+}
+
+template <class Int>
+AWQ_HOST_DEVICE constexpr Int round_up(Int a, Int b) {
+  return ceil_div(a, b) * b;
+}
+
+}  // namespace awq

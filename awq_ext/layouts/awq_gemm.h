@@ -1,0 +1,28 @@
+// The AWQ GEMM checkpoint layout. Eight neighbouring columns share a word:
+//
+//   nibble   7 6 5 4 3 2 1 0
+//   column   7 5 3 1 6 4 2 0
+//
+//   W[k, n] = (code[k, n] - zero[k / group_size, n]) * scale[k / group_size, n]
+#pragma once
+
+#include "core/common.h"
+
+namespace awq {
+
+// Contiguous arrays, each aligned to 16 bytes.
+struct AwqGemm {
+  const uint32_t* codes;  // [k, n / 8]
+  const uint32_t* zeros;  // [k / group_size, n / 8]
+  const void* scales;     // [k / group_size, n], fp16 or bf16
+  int k, n, group_size;
+
+  AWQ_HOST_DEVICE int words() const { return n / 8; }
+  AWQ_HOST_DEVICE int groups() const { return k / group_size; }
+
+  static AWQ_HOST_DEVICE uint32_t unpack(uint32_t word, int column) {
+    return word >> (4 * (column / 2 + column % 2 * 4)) & 0xF;
+  }
+};
+
+}  // namespace awq

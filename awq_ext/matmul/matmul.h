@@ -1,0 +1,74 @@
+// y[m, n] = x[m, k] @ W[k, n] for packed W: the engine's interface. Plain C++.
+#pragma once
+
+#include "matmul/tiles.h"
+
+namespace awq {
+
+struct Problem {
+  int m, k, n, group_size;
+  DType dtype;        // of x and y
+  DType scale_dtype;  // fp16, or the same as dtype
+};
+
+// How a problem is cut up and run.
+struct Plan {
+  int tile_index = 0;
+  int blocks = 0;               // per split; fewer than the tiles when each block walks over several
+  int splits = 1;               // parts of K, summed in a fixed order
+  bool cluster = false;         // the splits meet in shared memory rather than in a workspace
+  int stages = 0;               // in the shared-memory ring
+  int shared_bytes = 0;
+  bool starts_early = false;    // by programmatic dependent launch
+  int prefetch_stages = 0;      // of weights, asked of L2 while the previous kernel still runs
+  int knobs = 0; // TEMP
+
+  const Tile& tile() const { return kTiles[tile_index]; }
+  int64_t workspace_floats(const Problem& p) const {
+    return splits > 1 && !cluster ? int64_t{splits} * p.m * p.n : 0;
+  }
+};
+
+// Every pointer, and every row of x, is aligned to 16 bytes.
+struct Buffers {
+  const void* x;
+  int64_t x_stride;  // in elements
+  void* y;
+  float* workspace;  // null unless the plan needs one; its contents on entry do not matter
+};
+
+template <class Layout>
+struct Matmul {
+  Problem problem;
+  Plan plan;
+  Layout weights;
+  Buffers buffers;
+};
+
+// Defined in launch.cuh, and compiled once for each layout and main loop under instances/.
+template <MainLoop kLoop, class Layout>
+void launch_main_loop(const Matmul<Layout>& matmul, const Device& device, Stream stream);
+
+void launch_sum_splits(const Problem& problem, int splits, const Buffers& buffers, Stream stream);
+
+template <class Layout>
+void launch_matmul(const Matmul<Layout>& matmul, const Device& device, Stream stream) {
+  switch (matmul.plan.tile().loop) {
+    case MainLoop::kSimt:
+      launch_main_loop<MainLoop::kSimt>(matmul, device, stream);
+      break;
+    case MainLoop::kMma:
+      launch_main_loop<MainLoop::kMma>(matmul, device, stream);
+      break;
+    case MainLoop::kWgmma:
+      launch_main_loop<MainLoop::kWgmma>(matmul, device, stream);
+      break;
+  }
+  if (matmul.buffers.workspace) launch_sum_splits(matmul.problem, matmul.plan.splits, matmul.buffers, stream);
+}
+
+// Writes W as a dense [k, n] matrix of the scales' type.
+template <class Layout>
+void launch_dequantize(const Layout& weights, DType dtype, void* dense, Stream stream);
+
+}  // namespace awq

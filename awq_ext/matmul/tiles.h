@@ -1,0 +1,55 @@
+// The tile shapes that are compiled. The planner and the launchers both read this one list.
+#pragma once
+
+#include "core/common.h"
+#include "core/device.h"
+
+namespace awq {
+
+enum class MainLoop { kSimt, kMma, kWgmma };
+
+// The tensor-core loops move through K one stage at a time, and decode it one chunk at a time.
+inline constexpr int kStageDepth = 128;
+inline constexpr int kChunkDepth = 32;
+inline constexpr int kChunksPerStage = kStageDepth / kChunkDepth;
+inline constexpr int kMaxStages = 8;
+inline constexpr int kWarpColumns = 32;
+inline constexpr int kBarrierBytes = 1024;  // keeps the stages behind them aligned for the swizzle
+
+// One block's part of the output.
+struct Tile {
+  MainLoop loop;
+  int tokens;
+  int columns;
+  int blocks_per_sm;  // that the register budget allows
+  bool temp_mma = false;
+
+  constexpr int stage_bytes() const {
+    const int activations = tokens * kStageDepth * 2, codes = columns * kStageDepth / 2;
+    const int scales_and_zeros = kChunksPerStage * columns * 5 / 2;
+    return round_up(activations + codes + scales_and_zeros, 1024);
+  }
+
+  // What a block receives from its cluster: every block's sums for its share of the tile, rounded up.
+  constexpr int inbox_bytes(int splits) const {
+    return round_up(tokens / 8 * (columns / kWarpColumns), splits) * 8 * kWarpColumns * 4;
+  }
+};
+
+inline constexpr Tile kTiles[] = {
+    {MainLoop::kSimt, 1, 256, 4},    {MainLoop::kSimt, 8, 256, 2},
+
+    {MainLoop::kMma, 8, 128, 4},     {MainLoop::kMma, 8, 256, 2},     {MainLoop::kMma, 16, 128, 4},
+    {MainLoop::kMma, 16, 256, 2},    {MainLoop::kMma, 32, 128, 4},    {MainLoop::kMma, 32, 256, 2},
+    {MainLoop::kMma, 64, 128, 2},    {MainLoop::kMma, 64, 256, 1},
+
+    {MainLoop::kWgmma, 8, 128, 4},   {MainLoop::kWgmma, 8, 256, 2},   {MainLoop::kWgmma, 16, 128, 4},
+    {MainLoop::kWgmma, 16, 256, 2},  {MainLoop::kWgmma, 32, 128, 3},  {MainLoop::kWgmma, 32, 256, 2},
+    {MainLoop::kWgmma, 64, 128, 2},  {MainLoop::kWgmma, 64, 256, 1},  {MainLoop::kWgmma, 96, 256, 1},
+    {MainLoop::kWgmma, 128, 128, 2}, {MainLoop::kWgmma, 128, 256, 1},
+    {MainLoop::kWgmma, 8, 128, 4, true},   {MainLoop::kWgmma, 8, 256, 2, true},   {MainLoop::kWgmma, 16, 128, 4, true},
+    {MainLoop::kWgmma, 16, 256, 2, true},
+};
+inline constexpr int kTileCount = sizeof(kTiles) / sizeof(Tile);
+
+}  // namespace awq

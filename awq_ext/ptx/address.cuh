@@ -1,0 +1,9 @@
+#pragma once
+
+#include "core/common.h"
+
+namespace awq::ptx {
+
+AWQ_DEVICE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
+
+}  // namespace awq::ptx

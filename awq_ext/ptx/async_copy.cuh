@@ -1,0 +1,53 @@
+// Per-thread copies from global to shared memory. Before sm_80 they are ordinary loads and stores.
+#pragma once
+
+#include "ptx/address.cuh"
+
+namespace awq::ptx {
+
+// Copies the first `valid_bytes` (an even number) and fills the rest with zeros.
+AWQ_DEVICE void copy_async(uint4* to, const void* from, int valid_bytes) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid_bytes)
+               : "memory");
+#else
+  *to = valid_bytes == 16 ? *static_cast<const uint4*>(from) : uint4{};
+  if (valid_bytes < 16) {
+#pragma unroll 1
+    for (int i = 0; i < valid_bytes; ++i) reinterpret_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
+  }
+#endif
+}
+
+AWQ_DEVICE void copy_word_async(uint32_t* to, const uint32_t* from, bool valid) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 4 : 0)
+               : "memory");
+#else
+  *to = valid ? *from : 0;
+#endif
+}
+
+AWQ_DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most `pending` committed groups are in flight. The instruction takes only a constant.
+template <int kMost>
+AWQ_DEVICE void wait_for_copies(int pending) {
+#if __CUDA_ARCH__ >= 800
+  if (kMost == 0 || pending >= kMost) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+  } else if constexpr (kMost > 0) {
+    wait_for_copies<kMost - 1>(pending);
+  }
+#endif
+}
+
+AWQ_DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+}  // namespace awq::ptx

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "core/common.h"
+
+namespace awq::ptx {
+
+// (value & mask) | set. Left to itself the compiler spends two instructions on two constants.
+AWQ_DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t set) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(set));
+  return result;
+}
+
+}  // namespace awq::ptx

@@ -1,0 +1,36 @@
+// Shared-memory barriers that count threads and bytes (sm_90 and later).
+#pragma once
+
+#include "ptx/address.cuh"
+
+namespace awq::ptx {
+
+struct Barrier {
+  uint64_t state;
+
+  AWQ_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  AWQ_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  AWQ_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  AWQ_DEVICE void wait(int parity) {
+    asm volatile(
+        "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}" ::"r"(
+            shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Makes initialized barriers visible to the copy engine and to the rest of the cluster.
+AWQ_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+}  // namespace awq::ptx

@@ -1,0 +1,42 @@
+// Tile copies by the tensor memory accelerator (sm_90 and later).
+#pragma once
+
+#include <cuda.h>
+
+#include "ptx/mbarrier.cuh"
+
+namespace awq::ptx {
+
+// Whatever lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
+AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
+      : "memory");
+}
+
+// For data that is read once: L2 drops it before anything else.
+AWQ_DEVICE void stream_tile(void* to, const CUtensorMap& map, int column, int row, Barrier& done) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], policy;}" ::"r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
+      : "memory");
+}
+
+AWQ_DEVICE void prefetch_tile(const CUtensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+}
+
+AWQ_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// True in one lane. The compiler knows that it is only one, and issues tile copies without a loop over lanes.
+AWQ_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+}  // namespace awq::ptx
