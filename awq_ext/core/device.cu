@@ -45,16 +45,20 @@ Device describe(int index) {
   device.index = index;
   device.arch = code.ptxVersion;
   device.has_wgmma = code.maxThreadsPerBlock == kBoundWithWgmma;
+  device.has_clusters = device.has_dependent_launch = device.arch >= 90;
   device.sms = attribute(cudaDevAttrMultiProcessorCount, index);
   device.shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index);
   device.shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
   const int64_t bytes_per_clock = attribute(cudaDevAttrGlobalMemoryBusWidth, index) / 8 * 2;  // both edges
   device.memory_gb_per_s = int(bytes_per_clock * attribute(cudaDevAttrMemoryClockRate, index) / 1'000'000);
-  if (device.has_clusters()) {
-    const int whole_sm = device.shared_bytes_per_block;
-    check_cuda(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, whole_sm),
+  if (device.has_clusters) {
+    check_cuda(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes_per_block),
                "raise the shared memory limit");
-    for (int size = 1; size <= kMaxClusterSize; ++size) device.clusters[size] = count_clusters(size, whole_sm);
+    for (int blocks = 1; blocks <= kMaxBlocksPerSm; ++blocks) {
+      for (int size = 1; size <= kMaxClusterSize; ++size) {
+        device.clusters[blocks][size] = count_clusters(size, device.shared_bytes_each(blocks));
+      }
+    }
   }
   return device;
 }

@@ -5,22 +5,28 @@
 namespace awq {
 
 inline constexpr int kMaxClusterSize = 8;  // the largest that CUDA guarantees
+inline constexpr int kMaxBlocksPerSm = 4;
 
 // What a plan may rely on: a card, seen through the code that this build holds for it.
 struct Device {
   int index = 0;
   int arch = 0;  // of the code, not of the card: 80 when a Hopper card runs compute_80 PTX
   bool has_wgmma = false;
+  bool has_clusters = false;
+  bool has_dependent_launch = false;
   int sms = 0;
   int shared_bytes_per_sm = 0;
   int shared_bytes_per_block = 0;
   int memory_gb_per_s = 0;
-  // Clusters of each size that fit at one block per SM. A cluster cannot span two GPCs, so this is often
-  // less than sms / size.
-  std::array<int, kMaxClusterSize + 1> clusters{};
+  // clusters[b][s] clusters of s blocks fit at once with b blocks on each SM. A cluster cannot span two
+  // GPCs, so this is often less than b * sms / s.
+  std::array<std::array<int, kMaxClusterSize + 1>, kMaxBlocksPerSm + 1> clusters{};
 
-  bool has_clusters() const { return arch >= 90; }
-  bool has_dependent_launch() const { return arch >= 90; }
+  // The most that each of so many blocks on one SM can have.
+  int shared_bytes_each(int blocks) const {
+    const int reserved = shared_bytes_per_sm - shared_bytes_per_block;
+    return (shared_bytes_per_sm / blocks - reserved) / 1024 * 1024;
+  }
 };
 
 // Makes the card current for this library's own copy of the CUDA runtime, and describes it.

@@ -7,8 +7,6 @@
 
 namespace awq {
 
-extern int g_promotion;  // TEMP
-
 struct Extent {
   int columns, rows;
 };
@@ -31,7 +29,7 @@ inline CUtensorMap make_tensor_map(const void* base, Extent matrix, int64_t row_
   CUtensorMap map;
   if (const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(base), size,
                                      stride_bytes, box_size, step, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                     CUtensorMapL2promotion(g_promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
+                                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
     throw std::runtime_error("CUDA failed to encode a tensor map: driver error " + std::to_string(status));
   }
   return map;

@@ -76,14 +76,10 @@ struct WeightTile<AwqGemm, kWarps> {
     return sizeof(codes) + groups * (sizeof(scales[0]) + sizeof(zeros[0]));
   }
 
-  AWQ_DEVICE void copy(const Maps& maps, int row, int column, int group, bool read_once, ptx::Barrier& done) {
-    if (read_once) {
-      ptx::stream_tile(codes, maps.codes, column / 4, row, done);
-    } else {
-      ptx::copy_tile(codes, maps.codes, column / 4, row, done);
-    }
-    ptx::copy_tile(scales, maps.scales, column, group, done);
-    ptx::copy_tile(zeros, maps.zeros, column / 4, group, done);
+  AWQ_DEVICE void copy(const Maps& maps, int row, int column, int group, ptx::Barrier& done, uint64_t policy) {
+    ptx::copy_tile(codes, maps.codes, column / 4, row, done, policy);
+    ptx::copy_tile(scales, maps.scales, column, group, done, policy);
+    ptx::copy_tile(zeros, maps.zeros, column / 4, group, done, policy);
   }
 
   static AWQ_DEVICE void prefetch(const Maps& maps, int row, int column, int group) {
@@ -98,37 +94,33 @@ struct WeightTile<AwqGemm, kWarps> {
     uint32_t eight_rows[kChunkDepth / 8];
   };
 
-  struct Group {
-    uint32_t zero[kSlots];   // biased like the codes
-    uint32_t scale[kSlots];  // as stored, in both halves
-  };
-
   AWQ_DEVICE Packed load_chunk(int chunk, int warp, int lane) const {
     Packed packed;
     ptx::load_matrices_transposed(packed.eight_rows, &codes[chunk * kChunkDepth + lane][swizzle<kWarps>(lane, warp)]);
     return packed;
   }
 
+  // Biased like the codes.
   template <class T>
-  AWQ_DEVICE Group load_group(int index, int warp, int lane) const {
-    const int word = 4 * warp + lane / 8;
-    const uint32_t own_half_twice = lane & 4 ? 0x3232 : 0x1010;
-    const uint32_t nibbles = __byte_perm(zeros[index][word], 0, own_half_twice);
-    const uint4 eight = scales[index][word];
-    const uint32_t pairs[] = {eight.x, eight.y, eight.z, eight.w};
-    Group group;
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      group.zero[slot] = biased_nibbles<T>(nibbles, slot);
-      group.scale[slot] = __byte_perm(pairs[slot], 0, own_half_twice);
-    }
-    return group;
+  AWQ_DEVICE SlotPairs load_zeros(int group, int warp, int lane) const {
+    const uint32_t nibbles = own_half_twice(zeros[group][4 * warp + lane / 8], lane);
+    return {{biased_nibbles<T>(nibbles, 0), biased_nibbles<T>(nibbles, 1), biased_nibbles<T>(nibbles, 2),
+             biased_nibbles<T>(nibbles, 3)}};
+  }
+
+  AWQ_DEVICE SlotPairs load_scales(int group, int warp, int lane) const {
+    const uint4 v = scales[group][4 * warp + lane / 8];
+    return {{own_half_twice(v.x, lane), own_half_twice(v.y, lane), own_half_twice(v.z, lane), own_half_twice(v.w, lane)}};
+  }
+
+  static AWQ_DEVICE uint32_t own_half_twice(uint32_t word, int lane) {
+    return __byte_perm(word, 0, lane & 4 ? 0x3232 : 0x1010);
   }
 
   // code - zero for rows 8 * eighth + 2 * (lane % 4) and the next, in one slot.
   template <class T>
-  static AWQ_DEVICE uint32_t decode(const Packed& packed, const Group& group, int eighth, int slot) {
-    return Pair<T>::sub(biased_nibbles<T>(packed.eight_rows[eighth], slot), group.zero[slot]);
+  static AWQ_DEVICE uint32_t decode(const Packed& packed, const SlotPairs& zeros, int eighth, int slot) {
+    return Pair<T>::sub(biased_nibbles<T>(packed.eight_rows[eighth], slot), zeros.slot[slot]);
   }
 
   // Turns sums[slot][token parity] for eight tokens into whole octets; see octet_token and octet_column.

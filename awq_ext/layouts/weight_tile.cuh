@@ -12,6 +12,11 @@ namespace awq {
 
 inline constexpr int kSlots = 4;
 
+// A 16-bit value for each slot, repeated in both halves of its register.
+struct SlotPairs {
+  uint32_t slot[kSlots];
+};
+
 // One stage of a block's packed weights in shared memory, with the means to fill and decode it.
 template <class Layout, int kWarps>
 struct WeightTile;

@@ -11,9 +11,8 @@ namespace awq {
 template <class C>
 class Epilogue {
  public:
-  AWQ_DEVICE Epilogue(const Matmul<typename C::Layout>& matmul, Origin origin, int warp, int lane)
-      : matmul_(matmul), origin_(origin), warp_(warp), lane_(lane),
-        tokens_(min(C::kTokens, matmul.problem.m - origin.token)) {}
+  AWQ_DEVICE Epilogue(const Matmul<typename C::Layout>& matmul, Placement tile, int warp, int lane)
+      : matmul_(matmul), tile_(tile), warp_(warp), lane_(lane) {}
 
   static AWQ_DEVICE void init_barrier(Barriers& barriers) { barriers.inbox.init(C::kWarps); }
 
@@ -36,14 +35,14 @@ class Epilogue {
   AWQ_DEVICE int token(int block) const { return 8 * block + Weights<C>::octet_token(lane_); }
 
   AWQ_DEVICE void store(int block, int warp, const Octet& octet) const {
-    const int column = origin_.column + warp * kWarpColumns + Weights<C>::octet_column(lane_);
-    store_octet<typename C::Value>(matmul_.problem, matmul_.buffers, origin_.token + token(block), column, octet);
+    const int column = warp * kWarpColumns + Weights<C>::octet_column(lane_);
+    store_octet<typename C::Value>(matmul_.problem, matmul_.buffers, tile_, token(block), column, octet);
   }
 
   // Patches are dealt round the cluster. Every block sends each patch to its owner, who adds them in rank
   // order. Nobody reads remote memory, so a block may exit as soon as its own patches are done.
   AWQ_DEVICE void sum_over_cluster(Sums<C>& sums, const SharedMemory<C>& shared) const {
-    const int splits = gridDim.y, rank = blockIdx.y, patches = ceil_div(tokens_, 8) * C::kWarps;
+    const int splits = gridDim.y, rank = blockIdx.y, patches = ceil_div(tile_.tokens, 8) * C::kWarps;
     const unsigned reciprocal = ceil_div(1u << 16, gridDim.y);  // exact for every patch number
     auto* inbox = reinterpret_cast<float4(*)[2][32]>(shared.stages);
     ptx::Barrier& arrived = shared.barriers.inbox;
@@ -51,14 +50,14 @@ class Epilogue {
     int expected_tokens = 0;
 #pragma unroll 1
     for (int patch = warp_ * splits + rank; patch < patches; patch += C::kWarps * splits) {
-      expected_tokens += min(8, tokens_ - patch / C::kWarps * 8);
+      expected_tokens += min(8, tile_.tokens - patch / C::kWarps * 8);
     }
 
     ptx::cluster_rendezvous();  // the inbox reuses the stages, so everyone must be done with them
 #pragma unroll
     for (int block = 0; block < C::kTokens / 8; ++block) {
       const Octet octet = gather(sums, block);
-      if (token(block) >= tokens_) continue;
+      if (token(block) >= tile_.tokens) continue;
       const int patch = block * C::kWarps + warp_, first = (patch * reciprocal >> 16) * splits, owner = patch - first;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -77,7 +76,7 @@ class Epilogue {
 
 #pragma unroll 1
     for (int patch = warp_ * splits + rank; patch < patches; patch += C::kWarps * splits) {
-      if (token(patch / C::kWarps) >= tokens_) continue;
+      if (token(patch / C::kWarps) >= tile_.tokens) continue;
       Octet total{};
 #pragma unroll 4
       for (int sender = 0; sender < splits; ++sender) {
@@ -89,8 +88,8 @@ class Epilogue {
   }
 
   const Matmul<typename C::Layout>& matmul_;
-  Origin origin_;
-  int warp_, lane_, tokens_;
+  Placement tile_;
+  int warp_, lane_;
 };
 
 }  // namespace awq

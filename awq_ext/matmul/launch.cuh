@@ -1,9 +1,7 @@
 // From a plan to a launch.
 #pragma once
 
-#include <mutex>
 #include <set>
-#include <utility>
 
 #include "core/check.cuh"
 #include "core/numeric.cuh"
@@ -21,17 +19,12 @@ void launch_planned(const Plan& plan, int threads, const Device& device, Stream 
                "set the shared memory carve-out");
     prepared_devices.insert(device.index);
   }
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{dim3(plan.blocks, plan.splits), dim3(threads), size_t(plan.shared_bytes), stream, attributes, 0};
   if (plan.cluster) {
     cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {1, unsigned(plan.splits), 1};
-    if (plan.knobs & 24) { // TEMP
-    cudaLaunchAttribute& policy = attributes[config.numAttrs++];
-    policy.id = cudaLaunchAttributeClusterSchedulingPolicyPreference;
-    policy.val.clusterSchedulingPolicyPreference = plan.knobs & 8 ? cudaClusterSchedulingPolicyLoadBalancing : cudaClusterSchedulingPolicySpread;
-    }
   }
   if (plan.starts_early) {
     cudaLaunchAttribute& early = attributes[config.numAttrs++];

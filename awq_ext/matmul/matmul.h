@@ -14,14 +14,15 @@ struct Problem {
 // How a problem is cut up and run.
 struct Plan {
   int tile_index = 0;
-  int blocks = 0;               // per split; fewer than the tiles when each block walks over several
-  int splits = 1;               // parts of K, summed in a fixed order
-  bool cluster = false;         // the splits meet in shared memory rather than in a workspace
-  int stages = 0;               // in the shared-memory ring
+  int tile_tokens = 0;  // M spread evenly: the tensor memory accelerator is slow to fill rows past the end
+  int tiles = 0;
+  int blocks = 0;         // per split; fewer than the tiles when each block walks over several
+  int blocks_per_sm = 0;  // that shared memory was sized for
+  int splits = 1;         // parts of K, summed in a fixed order
+  bool cluster = false;   // the splits meet in shared memory rather than in a workspace
+  int stages = 0;         // in the shared-memory ring
   int shared_bytes = 0;
-  bool starts_early = false;    // by programmatic dependent launch
-  int prefetch_stages = 0;      // of weights, asked of L2 while the previous kernel still runs
-  int knobs = 0; // TEMP
+  bool starts_early = false;  // by programmatic dependent launch
 
   const Tile& tile() const { return kTiles[tile_index]; }
   int64_t workspace_floats(const Problem& p) const {

@@ -15,29 +15,25 @@ struct Config {
   static constexpr int kColumns = kTiles[kTileIndex].columns;
   static constexpr int kBlocksPerSm = kTiles[kTileIndex].blocks_per_sm;
   static constexpr int kStageBytes = kTiles[kTileIndex].stage_bytes();
-  static constexpr bool kTempMma = kTiles[kTileIndex].temp_mma;
   static constexpr int kWarps = kColumns / kWarpColumns;
   static constexpr int kThreads = 32 * kWarps;
 };
 
-struct Origin {
-  int token, column;
+// A tile's place in y. It may hang over the last column, but not over the last token.
+struct Placement {
+  int token, tokens, column;
 };
 
 // Tiles are numbered down bands of eight, so that the blocks running together share x and W in L2.
 template <class C>
-AWQ_DEVICE Origin tile_origin(const Problem& p, unsigned tile) {
+AWQ_DEVICE Placement place_tile(const Problem& p, const Plan& plan, unsigned tile) {
   constexpr unsigned kBand = 8;
-  if (p.m <= C::kTokens) return {0, int(tile) * C::kColumns};
+  if (p.m <= C::kTokens) return {0, p.m, int(tile) * C::kColumns};
   const unsigned down = ceil_div(p.m, C::kTokens), across = ceil_div(p.n, C::kColumns);
   const unsigned top = tile / (kBand * across) * kBand, height = min(kBand, down - top);
   const unsigned within = tile - top * across;
-  return {int(top + within % height) * C::kTokens, int(within / height) * C::kColumns};
-}
-
-template <class C>
-AWQ_DEVICE unsigned tile_count(const Problem& p) {
-  return unsigned(ceil_div(p.m, C::kTokens)) * ceil_div(p.n, C::kColumns);
+  const int token = (top + within % height) * plan.tile_tokens;
+  return {token, min(plan.tile_tokens, p.m - token), int(within / height) * C::kColumns};
 }
 
 // The stages of K that this block's split covers. Plans never leave a split empty.
@@ -56,31 +52,21 @@ AWQ_HOST_DEVICE int groups_per_stage(const Problem& p) {
   return p.group_size == kChunkDepth ? kChunksPerStage : 2;
 }
 
-// Follows the quantization group along K without dividing at every step.
-class GroupCursor {
+// Finds a chunk's quantization group by a multiplication, which is exact up to kMaxTensorCoreDepth.
+class GroupMap {
  public:
-  AWQ_DEVICE GroupCursor(const Problem& p, int stage)
-      : length_((p.group_size == p.k ? round_up(p.k, kStageDepth) : p.group_size) / kChunkDepth),
-        group_(unsigned(stage * kChunksPerStage) / length_),
-        left_((group_ + 1) * length_ - stage * kChunksPerStage) {}
+  AWQ_DEVICE explicit GroupMap(const Problem& p)
+      : reciprocal_(p.group_size == p.k ? 0 : ceil_div<unsigned>(1u << 31, p.group_size / kChunkDepth)) {}
 
-  AWQ_DEVICE int group() const { return group_; }
+  AWQ_DEVICE int first(int stage) const { return of_chunk(stage * kChunksPerStage); }
 
-  // True if the next chunk starts a new group.
-  AWQ_DEVICE bool next_chunk() {
-    if (--left_ > 0) return false;
-    left_ = length_;
-    ++group_;
-    return true;
-  }
-
-  AWQ_DEVICE void next_stage() {
-#pragma unroll
-    for (int chunk = 0; chunk < kChunksPerStage; ++chunk) next_chunk();
-  }
+  // Counted from the stage's first group.
+  AWQ_DEVICE int within(int stage, int chunk) const { return of_chunk(stage * kChunksPerStage + chunk) - first(stage); }
 
  private:
-  int length_, group_, left_;
+  AWQ_DEVICE int of_chunk(int chunk) const { return __umulhi(2 * chunk, reciprocal_); }
+
+  unsigned reciprocal_;
 };
 
 // A position in the shared-memory ring; the parity flips on every lap.

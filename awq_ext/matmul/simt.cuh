@@ -19,13 +19,12 @@ __global__ __launch_bounds__(kSimtThreads<C>, C::kBlocksPerSm) void simt_kernel(
   using Reader = ColumnReader<typename C::Layout, typename C::Scale>;
   constexpr int kOctets = C::kColumns / 8, kRowsInFlight = C::kTokens == 1 ? 8 : 4;
   const Problem& p = matmul.problem;
-  const Origin origin = tile_origin<C>(p, blockIdx.x);
+  const Placement tile = place_tile<C>(p, matmul.plan, blockIdx.x);
   const StageRange range = StageRange::of_block(p);
-  const int octet = threadIdx.x % kOctets, slice = threadIdx.x / kOctets, column = origin.column + 8 * octet;
+  const int octet = threadIdx.x % kOctets, slice = threadIdx.x / kOctets, column = tile.column + 8 * octet;
   const int length = (range.end - range.begin) * (kStageDepth / kSimtSlices);
   const int begin = range.begin * kStageDepth + slice * length, end = column < p.n ? min(p.k, begin + length) : 0;
-  const int tokens = min(C::kTokens, p.m - origin.token);
-  const T* x = static_cast<const T*>(matmul.buffers.x) + origin.token * matmul.buffers.x_stride;
+  const T* x = static_cast<const T*>(matmul.buffers.x) + tile.token * matmul.buffers.x_stride;
 
   Reader reader(matmul.weights, column / 8);
   Octet sums[C::kTokens] = {};
@@ -39,7 +38,7 @@ __global__ __launch_bounds__(kSimtThreads<C>, C::kBlocksPerSm) void simt_kernel(
       const Octet weights = reader.decode(packed[i], row + i);
 #pragma unroll
       for (int token = 0; token < C::kTokens; ++token) {
-        const float value = token < tokens ? to_float(x[token * matmul.buffers.x_stride + row + i]) : 0.f;
+        const float value = token < tile.tokens ? to_float(x[token * matmul.buffers.x_stride + row + i]) : 0.f;
 #pragma unroll
         for (int j = 0; j < 8; ++j) sums[token].value[j] += value * weights.value[j];
       }
@@ -53,7 +52,7 @@ __global__ __launch_bounds__(kSimtThreads<C>, C::kBlocksPerSm) void simt_kernel(
     __syncthreads();
     if (slice == 0) {
       for (int other = 1; other < kSimtSlices; ++other) sums[token] += slices[other][octet];
-      store_octet<T>(p, matmul.buffers, origin.token + token, column, sums[token]);
+      store_octet<T>(p, matmul.buffers, tile, token, 8 * octet, sums[token]);
     }
     __syncthreads();
   }

@@ -12,7 +12,11 @@ enum class MainLoop { kSimt, kMma, kWgmma };
 inline constexpr int kStageDepth = 128;
 inline constexpr int kChunkDepth = 32;
 inline constexpr int kChunksPerStage = kStageDepth / kChunkDepth;
+inline constexpr int kMaxTensorCoreDepth = 1 << 20;
 inline constexpr int kMaxStages = 8;
+inline constexpr int kMaxMmaStages = 5;
+// Stages of weights asked of L2 while the previous kernel still runs. More measured slower.
+inline constexpr int kPrefetchStages = 2;
 inline constexpr int kWarpColumns = 32;
 inline constexpr int kBarrierBytes = 1024;  // keeps the stages behind them aligned for the swizzle
 
@@ -22,7 +26,6 @@ struct Tile {
   int tokens;
   int columns;
   int blocks_per_sm;  // that the register budget allows
-  bool temp_mma = false;
 
   constexpr int stage_bytes() const {
     const int activations = tokens * kStageDepth * 2, codes = columns * kStageDepth / 2;
@@ -36,20 +39,26 @@ struct Tile {
   }
 };
 
+// clang-format off
 inline constexpr Tile kTiles[] = {
-    {MainLoop::kSimt, 1, 256, 4},    {MainLoop::kSimt, 8, 256, 2},
-
-    {MainLoop::kMma, 8, 128, 4},     {MainLoop::kMma, 8, 256, 2},     {MainLoop::kMma, 16, 128, 4},
-    {MainLoop::kMma, 16, 256, 2},    {MainLoop::kMma, 32, 128, 4},    {MainLoop::kMma, 32, 256, 2},
-    {MainLoop::kMma, 64, 128, 2},    {MainLoop::kMma, 64, 256, 1},
-
-    {MainLoop::kWgmma, 8, 128, 4},   {MainLoop::kWgmma, 8, 256, 2},   {MainLoop::kWgmma, 16, 128, 4},
-    {MainLoop::kWgmma, 16, 256, 2},  {MainLoop::kWgmma, 32, 128, 3},  {MainLoop::kWgmma, 32, 256, 2},
-    {MainLoop::kWgmma, 64, 128, 2},  {MainLoop::kWgmma, 64, 256, 1},  {MainLoop::kWgmma, 96, 256, 1},
-    {MainLoop::kWgmma, 128, 128, 2}, {MainLoop::kWgmma, 128, 256, 1},
-    {MainLoop::kWgmma, 8, 128, 4, true},   {MainLoop::kWgmma, 8, 256, 2, true},   {MainLoop::kWgmma, 16, 128, 4, true},
-    {MainLoop::kWgmma, 16, 256, 2, true},
+    {MainLoop::kSimt, 1, 256, 4},
+    {MainLoop::kSimt, 4, 256, 2},
+    {MainLoop::kMma, 8, 128, 3},
+    {MainLoop::kMma, 16, 128, 3},
+    {MainLoop::kMma, 32, 128, 3},
+    {MainLoop::kMma, 64, 128, 2},
+    {MainLoop::kWgmma, 8, 256, 2},
+    {MainLoop::kWgmma, 16, 128, 3},
+    {MainLoop::kWgmma, 16, 256, 2},
+    {MainLoop::kWgmma, 32, 128, 3},
+    {MainLoop::kWgmma, 32, 256, 2},
+    {MainLoop::kWgmma, 64, 128, 2},
+    {MainLoop::kWgmma, 64, 256, 1},
+    {MainLoop::kWgmma, 96, 256, 1},
+    {MainLoop::kWgmma, 128, 128, 1},
+    {MainLoop::kWgmma, 128, 256, 1},
 };
+// clang-format on
 inline constexpr int kTileCount = sizeof(kTiles) / sizeof(Tile);
 
 }  // namespace awq

@@ -4,9 +4,9 @@
 #pragma once
 
 #include "core/tensor_map.cuh"
+#include "matmul/decoder.cuh"
 #include "matmul/epilogue.cuh"
 #include "matmul/launch.cuh"
-#include "matmul/mma.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
@@ -25,41 +25,37 @@ template <class C>
 AWQ_DEVICE void produce(const Matmul<typename C::Layout>& matmul, const TensorMaps<C>& maps, const SharedMemory<C>& shared) {
   const Problem& p = matmul.problem;
   const StageRange range = StageRange::of_block(p);
-  const GroupCursor first_group(p, range.begin);
-  const int bytes = sizeof(Stage<C>::x) + Weights<C>::copied_bytes(groups_per_stage(p));
+  const GroupMap groups(p);
+  const int bytes = matmul.plan.tile_tokens * kStageDepth * 2 + Weights<C>::copied_bytes(groups_per_stage(p));
+  const uint64_t weight_policy = ptx::cache_policy(p.m <= C::kTokens), x_policy = ptx::cache_policy(false);
 
-  Origin origin = tile_origin<C>(p, blockIdx.x);
+  Placement tile = place_tile<C>(p, matmul.plan, blockIdx.x);
   ptx::prefetch_map(maps.x);
-  GroupCursor cursor = first_group;
 #pragma unroll 1
-  for (int index = range.begin; index < min(range.end, range.begin + matmul.plan.prefetch_stages); ++index) {
-    Weights<C>::prefetch(maps.weights, index * kStageDepth, origin.column, cursor.group());
-    cursor.next_stage();
+  for (int index = range.begin; index < min(range.end, range.begin + kPrefetchStages); ++index) {
+    Weights<C>::prefetch(maps.weights, index * kStageDepth, tile.column, groups.first(index));
   }
-  ptx::wait_for_previous_kernel();
-  if (!(matmul.plan.knobs & 1)) ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();  // the consumers touch global memory only after this thread's copies
 
   RingSlot slot;
-  for (unsigned tile = blockIdx.x;;) {
-    cursor = first_group;
+  for (int number = blockIdx.x;;) {
 #pragma unroll 1
     for (int index = range.begin; index < range.end; ++index) {
       Stage<C>& stage = shared.stages[slot.index];
       ptx::Barrier& filled = shared.barriers.filled[slot.index];
       shared.barriers.drained[slot.index].wait(slot.parity ^ 1);  // passes at once on the first lap
       filled.arrive_expecting(bytes);
-      stage.weights.copy(maps.weights, index * kStageDepth, origin.column, cursor.group(), matmul.plan.knobs & 2, filled);
+      stage.weights.copy(maps.weights, index * kStageDepth, tile.column, groups.first(index), filled, weight_policy);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::copy_tile(stage.x[panel], maps.x, index * kStageDepth + panel * kPanelDepth, origin.token, filled);
+        ptx::copy_tile(stage.x[panel], maps.x, index * kStageDepth + panel * kPanelDepth, tile.token, filled, x_policy);
       }
-      cursor.next_stage();
       slot.advance(matmul.plan.stages);
     }
-    if ((tile += gridDim.x) >= tile_count<C>(p)) break;
-    origin = tile_origin<C>(p, tile);
+    if ((number += gridDim.x) >= matmul.plan.tiles) break;
+    tile = place_tile<C>(p, matmul.plan, number);
   }
-  if (matmul.plan.knobs & 1) ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start();  // any sooner, and its prefetches would compete with these copies
 }
 
 template <class C>
@@ -68,76 +64,123 @@ AWQ_DEVICE void pin(Sums<C>& sums) {
   for (int i = 0; i < C::kTokens; ++i) ptx::pin(sums.operand[i % 2][i / 2]);
 }
 
-// Starts one chunk's wgmmas, and returns when the chunk before it has finished.
+// Starts the wgmmas for the stage's `step`th sixteen rows, and waits for the step before. Letting more steps
+// run makes ptxas serialize them all.
 template <class C>
-AWQ_DEVICE void multiply_chunk(Sums<C>& sums, Fragments weights, const Stage<C>& stage, int chunk) {
-  const uint64_t x = ptx::swizzled_operand(stage.x) + chunk / 2 * (sizeof(stage.x[0]) / 16) + chunk % 2 * 4;
+AWQ_DEVICE void start_step(Sums<C>& sums, bool add, Operands weights, const Stage<C>& stage, int step) {
+  constexpr int kStepsPerPanel = kPanelDepth / 16;
+  const uint64_t x = ptx::swizzled_operand(stage.x, step / kStepsPerPanel * sizeof(stage.x[0]) + step % kStepsPerPanel * 32);
 #pragma unroll
-  for (int i = 0; i < 16; ++i) ptx::pin(weights.a[i / 8][i / 4 % 2][i % 4]);
+  for (int i = 0; i < 8; ++i) ptx::pin(weights.a[i / 4][i % 4]);
   ptx::wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < 2; ++step) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) ptx::wgmma<typename C::Value>(sums.operand[half], weights.a[step][half], x + 2 * step);
+  for (int half = 0; half < 2; ++half) {
+    add ? ptx::wgmma<typename C::Value, true>(sums.operand[half], weights.a[half], x)
+        : ptx::wgmma<typename C::Value, false>(sums.operand[half], weights.a[half], x);
   }
   ptx::wgmma_commit();
   ptx::wgmma_wait<1>();
 }
 
-template <class C>
-AWQ_DEVICE void consume(const Matmul<typename C::Layout>& matmul, const SharedMemory<C>& shared, int warp) {
-  const Problem& p = matmul.problem;
-  const StageRange range = StageRange::of_block(p);
-  const GroupCursor first_group(p, range.begin);
-  const int lane = lane_index();
-  const auto release = [&](int index) {
-    if (lane == 0) shared.barriers.drained[index].arrive();
-  };
-  if (!(matmul.plan.knobs & 1)) { ptx::wait_for_previous_kernel(); ptx::let_next_kernel_start(); }
+// kOneGroup: no stage touches two quantization groups. Sharing one tile loop between both cases costs
+// registers that the 32-token tile does not have.
+template <class C, bool kOneGroup>
+class Consumer {
+ public:
+  AWQ_DEVICE Consumer(const Matmul<typename C::Layout>& matmul, const SharedMemory<C>& shared, int warp)
+      : matmul_(matmul), shared_(shared), range_(StageRange::of_block(matmul.problem)), groups_(matmul.problem), warp_(warp), lane_(lane_index()) {}
 
-  RingSlot slot;
-  for (unsigned tile = blockIdx.x; tile < tile_count<C>(p); tile += gridDim.x) {
-    const Origin origin = tile_origin<C>(p, tile);
-    GroupCursor cursor = first_group;
-    Sums<C> sums;
-    if constexpr (C::kTempMma) {
-#pragma unroll 1
-      for (int index = range.begin; index < range.end; ++index) {
-        shared.barriers.filled[slot.index].wait(slot.parity);
-        multiply_stage(sums, shared.stages[slot.index], groups_per_stage(p), cursor, warp, lane);
-        __syncwarp();
-        release(slot.index);
-        slot.advance(matmul.plan.stages);
+  AWQ_DEVICE void run() {
+    for (int number = blockIdx.x; number < matmul_.plan.tiles; number += gridDim.x) {
+      Sums<C> sums;
+      if constexpr (kOneGroup && C::kTokens <= 64) {
+        multiply_scaling_sums(sums);
+      } else {
+        multiply_scaling_weights(sums);
       }
-    } else {
-    pin(sums);
-    int previous = 0, index = range.begin;
+      Epilogue<C>(matmul_, place_tile<C>(matmul_.problem, matmul_.plan, number), warp_, lane_).finish(sums, shared_);
+    }
+  }
+
+ private:
+  AWQ_DEVICE const Stage<C>& acquire() {
+    shared_.barriers.filled[slot_.index].wait(slot_.parity);
+    return shared_.stages[slot_.index];
+  }
+
+  // Returns the slot to release once nothing reads it any more.
+  AWQ_DEVICE int advance() {
+    const int finished = slot_.index;
+    slot_.advance(matmul_.plan.stages);
+    return finished;
+  }
+
+  AWQ_DEVICE void release(int index) const {
+    __syncwarp();
+    if (lane_ == 0) shared_.barriers.drained[index].arrive();
+  }
+
+  AWQ_DEVICE void multiply_scaling_sums(Sums<C>& sums) {
+    Sums<C> unscaled;
 #pragma unroll 1
-    do {
-      const Stage<C>& stage = shared.stages[slot.index];
-      shared.barriers.filled[slot.index].wait(slot.parity);
-      auto packed = stage.weights.load_chunk(0, warp, lane);
-      int group = 0;
-      Decoder<C> decoder(stage.weights, group, warp, lane);
+    for (int index = range_.begin; index < range_.end; ++index) {
+      const Stage<C>& stage = acquire();
+      const Decoder<C, false> decoder(stage.weights, 0, warp_, lane_);
+      auto next = stage.weights.load_chunk(0, warp_, lane_);
+      pin(unscaled);
 #pragma unroll
       for (int chunk = 0; chunk < kChunksPerStage; ++chunk) {
-        const bool last = chunk == kChunksPerStage - 1;
-        const auto current = packed;
-        if (!last) packed = stage.weights.load_chunk(chunk + 1, warp, lane);
-        multiply_chunk(sums, decoder.template decode<true>(current), stage, chunk);
-        if (chunk == 0 && index > range.begin) release(previous);
-        if (cursor.next_chunk() && !last) decoder = Decoder<C>(stage.weights, ++group, warp, lane);
+        const auto packed = next;
+        if (chunk + 1 < kChunksPerStage) next = stage.weights.load_chunk(chunk + 1, warp_, lane_);
+#pragma unroll
+        for (int step = 0; step < kStepsPerChunk; ++step) {
+          start_step(unscaled, chunk + step > 0, decoder.decode(packed, step), stage, chunk * kStepsPerChunk + step);
+        }
       }
-      previous = slot.index;
-      slot.advance(matmul.plan.stages);
-    } while (++index < range.end);
+      const SlotPairs scales = stage.weights.load_scales(0, warp_, lane_);
+      ptx::wgmma_wait<0>();
+      pin(unscaled);
+      release(advance());
+      add_scaled(sums, unscaled, scales);
+    }
+  }
+
+  AWQ_DEVICE void multiply_scaling_weights(Sums<C>& sums) {
+    pin(sums);
+    int previous = 0, index = range_.begin;
+#pragma unroll 1
+    do {
+      const Stage<C>& stage = acquire();
+      Decoder<C, true> decoder(stage.weights, 0, warp_, lane_);
+      auto next = stage.weights.load_chunk(0, warp_, lane_);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunksPerStage; ++chunk) {
+        const auto packed = next;
+        if (chunk + 1 < kChunksPerStage) next = stage.weights.load_chunk(chunk + 1, warp_, lane_);
+        if (!kOneGroup && chunk > 0) {
+          const int group = groups_.within(index, chunk);
+          if (group != groups_.within(index, chunk - 1)) decoder = {stage.weights, group, warp_, lane_};
+        }
+#pragma unroll
+        for (int step = 0; step < kStepsPerChunk; ++step) {
+          start_step(sums, true, decoder.decode(packed, step), stage, chunk * kStepsPerChunk + step);
+        }
+        if (chunk == 0 && index > range_.begin) release(previous);  // its last wgmma has just finished
+      }
+      previous = advance();
+    } while (++index < range_.end);
     ptx::wgmma_wait<0>();
     pin(sums);
     release(previous);
-    }
-    Epilogue<C>(matmul, origin, warp, lane).finish(sums, shared);
   }
-}
+
+  const Matmul<typename C::Layout>& matmul_;
+  SharedMemory<C> shared_;
+  StageRange range_;
+  GroupMap groups_;
+  int warp_, lane_;
+  RingSlot slot_;
+};
 
 template <class C>
 __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) void wgmma_kernel(
@@ -146,6 +189,7 @@ __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) v
   // The producer's warpgroup hands most of its registers to the consumers.
   constexpr int kConsumers = C::kThreads / kWarpgroupThreads;
   constexpr int kAtLaunch = 65536 / kWarpgroupThreads / (kConsumers + 1) / C::kBlocksPerSm / 8 * 8;
+  constexpr bool kRebalance = kAtLaunch < 256;
   constexpr int kPerProducer = 32;
   constexpr int kPerConsumer = (kAtLaunch * (kConsumers + 1) - kPerProducer) / kConsumers / 8 * 8;
 
@@ -161,11 +205,15 @@ __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) v
   }
   __syncthreads();
   if (warp >= C::kWarps) {
-    ptx::shrink_registers<kPerProducer>();
+    if constexpr (kRebalance) ptx::shrink_registers<kPerProducer>();
     if (warp == C::kWarps && ptx::elect_one()) produce<C>(matmul, maps, shared);
   } else {
-    ptx::grow_registers<kPerConsumer>();
-    consume<C>(matmul, shared, warp);
+    if constexpr (kRebalance) ptx::grow_registers<kPerConsumer>();
+    if (groups_per_stage(matmul.problem) == 1) {
+      Consumer<C, true>(matmul, shared, warp).run();
+    } else {
+      Consumer<C, false>(matmul, shared, warp).run();
+    }
   }
 #else
   __trap();  // never planned
@@ -177,8 +225,9 @@ struct Launcher<MainLoop::kWgmma> {
   template <class C>
   static void launch(const Matmul<typename C::Layout>& matmul, const Device& device, Stream stream) {
     const Problem& p = matmul.problem;
+    // Rows of the stage past tile_tokens keep whatever they held. Tokens never mix, and those are not stored.
     const TensorMaps<C> maps{
-        make_tensor_map(matmul.buffers.x, {p.k, p.m}, matmul.buffers.x_stride, {kPanelDepth, C::kTokens}, true),
+        make_tensor_map(matmul.buffers.x, {p.k, p.m}, matmul.buffers.x_stride, {kPanelDepth, matmul.plan.tile_tokens}, true),
         Weights<C>::make_maps(matmul.weights, groups_per_stage(p))};
     launch_planned<wgmma_kernel<C>>(matmul.plan, C::kThreads + kWarpgroupThreads, device, stream, matmul, maps);
   }

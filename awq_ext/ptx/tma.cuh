@@ -8,22 +8,20 @@
 namespace awq::ptx {
 
 // Whatever lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
-AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row, Barrier& done) {
+AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row, Barrier& done, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-          shared_address(to)),
-      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "l"(policy)
       : "memory");
 }
 
-// For data that is read once: L2 drops it before anything else.
-AWQ_DEVICE void stream_tile(void* to, const CUtensorMap& map, int column, int row, Barrier& done) {
-  asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], policy;}" ::"r"(shared_address(to)),
-      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
-      : "memory");
+// L2 drops data that is read once before anything else.
+AWQ_DEVICE uint64_t cache_policy(bool read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
 }
 
 AWQ_DEVICE void prefetch_tile(const CUtensorMap& map, int column, int row) {

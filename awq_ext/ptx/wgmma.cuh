@@ -29,10 +29,10 @@ AWQ_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Describes 128-byte rows under the 128-byte swizzle. Adding n moves the start by 16 n bytes.
-AWQ_DEVICE uint64_t swizzled_operand(const void* tile) {
+// Describes 128-byte rows under the 128-byte swizzle, from `offset` bytes into the tile.
+AWQ_DEVICE uint64_t swizzled_operand(const void* tile, uint32_t offset) {
   constexpr uint64_t kEightRowStride = uint64_t{1024 >> 4} << 32, kSwizzle128 = uint64_t{1} << 62;
-  return (shared_address(tile) >> 4 & 0x3fff) | kEightRowStride | kSwizzle128;
+  return ((shared_address(tile) >> 4 & 0x3fff) + (offset >> 4)) | kEightRowStride | kSwizzle128;
 }
 
 // clang-format off
@@ -44,23 +44,23 @@ AWQ_DEVICE uint64_t swizzled_operand(const void* tile) {
 #define AWQ_R32 AWQ_R16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define AWQ_R48 AWQ_R32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define AWQ_R64 AWQ_R48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define AWQ_WGMMA_AS(type, shape, outputs, inputs, ...)                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" outputs "}, " inputs       \
-               ", 1, 1, 1, 0;" : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define AWQ_WGMMA(registers, ...)                                                                          \
-  template <class T>                                                                                       \
-  AWQ_DEVICE void wgmma(float (&d)[registers], const uint32_t (&a)[4], uint64_t b) {                       \
-    if constexpr (kIsHalf<T>) AWQ_WGMMA_AS("f16", __VA_ARGS__);                                            \
-    else AWQ_WGMMA_AS("bf16", __VA_ARGS__);                                                                \
+#define AWQ_WGMMA_AS(type, shape, outputs, inputs, ...)                                              \
+  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" outputs "}, " inputs \
+               ", 1, 1, 0;" : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}))
+#define AWQ_WGMMA(registers, ...)                                                                    \
+  template <class T, bool kAdd>                                                                      \
+  AWQ_DEVICE void wgmma(float (&d)[registers], const uint32_t (&a)[4], uint64_t b) {                 \
+    if constexpr (kIsHalf<T>) AWQ_WGMMA_AS("f16", __VA_ARGS__);                                      \
+    else AWQ_WGMMA_AS("bf16", __VA_ARGS__);                                                          \
   }
 
-// d[64, n] += a[64, 16] @ b[16, n], with a in registers and b in shared memory.
-AWQ_WGMMA(4, "m64n8k16", AWQ_R4, "{%4,%5,%6,%7}, %8", AWQ_D4(0))
-AWQ_WGMMA(8, "m64n16k16", AWQ_R8, "{%8,%9,%10,%11}, %12", AWQ_D4(0), AWQ_D4(4))
-AWQ_WGMMA(16, "m64n32k16", AWQ_R16, "{%16,%17,%18,%19}, %20", AWQ_D16(0))
-AWQ_WGMMA(32, "m64n64k16", AWQ_R32, "{%32,%33,%34,%35}, %36", AWQ_D16(0), AWQ_D16(16))
-AWQ_WGMMA(48, "m64n96k16", AWQ_R48, "{%48,%49,%50,%51}, %52", AWQ_D16(0), AWQ_D16(16), AWQ_D16(32))
-AWQ_WGMMA(64, "m64n128k16", AWQ_R64, "{%64,%65,%66,%67}, %68", AWQ_D16(0), AWQ_D16(16), AWQ_D16(32), AWQ_D16(48))
+// d[64, n] = a[64, 16] @ b[16, n], plus d if kAdd; a is in registers and b in shared memory.
+AWQ_WGMMA(4, "m64n8k16", AWQ_R4, "{%4,%5,%6,%7}, %8, %9", AWQ_D4(0))
+AWQ_WGMMA(8, "m64n16k16", AWQ_R8, "{%8,%9,%10,%11}, %12, %13", AWQ_D4(0), AWQ_D4(4))
+AWQ_WGMMA(16, "m64n32k16", AWQ_R16, "{%16,%17,%18,%19}, %20, %21", AWQ_D16(0))
+AWQ_WGMMA(32, "m64n64k16", AWQ_R32, "{%32,%33,%34,%35}, %36, %37", AWQ_D16(0), AWQ_D16(16))
+AWQ_WGMMA(48, "m64n96k16", AWQ_R48, "{%48,%49,%50,%51}, %52, %53", AWQ_D16(0), AWQ_D16(16), AWQ_D16(32))
+AWQ_WGMMA(64, "m64n128k16", AWQ_R64, "{%64,%65,%66,%67}, %68, %69", AWQ_D16(0), AWQ_D16(16), AWQ_D16(32), AWQ_D16(48))
 // clang-format on
 
 }  // namespace awq::ptx

@@ -1,0 +1,91 @@
+#include "matmul/plan.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "matmul/cost.h"
+
+namespace awq {
+namespace {
+
+constexpr int kMaxWorkspaceSplits = 16;
+constexpr int kMaxSplitWaves = 4;  // beyond that the card is full without a split
+
+bool is_simt(const Tile& tile) { return tile.loop == MainLoop::kSimt; }
+
+// Sizes the ring for as many blocks per SM as still leaves each of them two stages.
+bool fit_shared_memory(Plan& plan, const Device& device) {
+  const Tile& tile = plan.tile();
+  const int most_stages = tile.loop == MainLoop::kMma ? kMaxMmaStages : kMaxStages;
+  const int inbox = plan.cluster ? tile.inbox_bytes(plan.splits) : 0;
+  for (; plan.blocks_per_sm > 0; --plan.blocks_per_sm) {
+    const int room = device.shared_bytes_each(plan.blocks_per_sm) - kBarrierBytes;
+    plan.stages = std::min(most_stages, room / tile.stage_bytes());
+    plan.shared_bytes = kBarrierBytes + std::max(plan.stages * tile.stage_bytes(), inbox);
+    if (plan.stages >= 2 && inbox <= room) return true;
+  }
+  return false;
+}
+
+std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_index, int splits) {
+  const Tile& tile = kTiles[tile_index];
+  const int tiles_down = ceil_div(p.m, tile.tokens);
+  Plan plan;
+  plan.tile_index = tile_index;
+  plan.tile_tokens = ceil_div(p.m, tiles_down);
+  plan.tiles = plan.blocks = tiles_down * ceil_div(p.n, tile.columns);
+  plan.blocks_per_sm = tile.blocks_per_sm;
+  plan.splits = splits;
+  plan.cluster = splits > 1 && device.has_clusters && !is_simt(tile);
+  plan.starts_early = device.has_dependent_launch && !is_simt(tile);
+  if (splits > ceil_div(p.k, kStageDepth) || splits > (plan.cluster ? kMaxClusterSize : kMaxWorkspaceSplits)) return {};
+  if (!is_simt(tile) && !fit_shared_memory(plan, device)) return {};
+  if (plan.cluster && device.clusters[plan.blocks_per_sm][splits] == 0) return {};
+  const int resident = device.sms * plan.blocks_per_sm;
+  if (splits > 1 && int64_t{plan.tiles} * splits > kMaxSplitWaves * resident) return {};
+  if (tile.loop == MainLoop::kWgmma && splits == 1) plan.blocks = std::min(plan.tiles, resident);
+  return plan;
+}
+
+}  // namespace
+
+const char* name_of(MainLoop loop) {
+  return loop == MainLoop::kWgmma ? "wgmma" : loop == MainLoop::kMma ? "mma" : "simt";
+}
+
+const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
+  if (loop == MainLoop::kSimt) return nullptr;
+  if (loop == MainLoop::kWgmma && !device.has_wgmma) return "it needs a Hopper card and code compiled for 9.0a";
+  if (p.dtype == DType::kBFloat16 && device.arch < 80) return "bfloat16 tensor cores need a card and code of compute capability 8.0 or later";
+  if (p.group_size % kChunkDepth != 0 && p.group_size != p.k) return "the group size is not a multiple of 32";
+  if (p.k > kMaxTensorCoreDepth) return "K is above 2^20";
+  if (loop == MainLoop::kWgmma && p.n % 32 != 0) return "N is not a multiple of 32";
+  return nullptr;
+}
+
+std::vector<Plan> candidate_plans(const Problem& p, const Device& device, std::optional<MainLoop> loop) {
+  if (!loop) {
+    loop = *std::find_if(std::begin(kFastestFirst), std::end(kFastestFirst),
+                         [&](MainLoop each) { return !obstacle(each, p, device); });
+  } else if (const char* reason = obstacle(*loop, p, device)) {
+    throw std::invalid_argument(std::string("the ") + name_of(*loop) + " main loop was forced, but " + reason);
+  }
+  std::vector<Plan> plans;
+  for (int tile = 0; tile < kTileCount; ++tile) {
+    if (kTiles[tile].loop != *loop) continue;
+    for (int splits = 1; splits <= kMaxWorkspaceSplits; ++splits) {
+      if (const auto plan = make_plan(p, device, tile, splits)) plans.push_back(*plan);
+    }
+  }
+  return plans;
+}
+
+Plan choose_plan(const Problem& p, const Device& device, std::optional<MainLoop> loop) {
+  const std::vector<Plan> plans = candidate_plans(p, device, loop);
+  std::vector<double> times;
+  for (const Plan& plan : plans) times.push_back(estimate_time(p, plan, device));
+  return plans.at(std::min_element(times.begin(), times.end()) - times.begin());
+}
+
+}  // namespace awq
