@@ -52,7 +52,8 @@ Device describe(int index) {
   const int64_t bytes_per_clock = attribute(cudaDevAttrGlobalMemoryBusWidth, index) / 8 * 2;  // both edges
   device.memory_gb_per_s = int(bytes_per_clock * attribute(cudaDevAttrMemoryClockRate, index) / 1'000'000);
   if (device.has_clusters) {
-    check_cuda(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes_per_block),
+    check_cuda(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    device.shared_bytes_per_block),
                "raise the shared memory limit");
     for (int blocks = 1; blocks <= kMaxBlocksPerSm; ++blocks) {
       for (int size = 1; size <= kMaxClusterSize; ++size) {

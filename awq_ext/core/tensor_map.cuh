@@ -13,11 +13,13 @@ struct Extent {
 
 // Describes a row-major matrix of 16-bit elements, to be copied in boxes. A swizzled box is 64 or 128 bytes
 // wide, and lands with each row's 16-byte vectors permuted as `swizzle` in matmul/stage.cuh says.
-inline CUtensorMap make_tensor_map(const void* base, Extent matrix, int64_t row_stride, Extent box, bool swizzled) {
+inline CUtensorMap make_tensor_map(const void* base, Extent matrix, int64_t row_stride, Extent box,
+                                   bool swizzled) {
   static const auto encode = [] {  // looked up at run time, so that the library loads without a driver
     void* function = nullptr;
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-               "find cuTensorMapEncodeTiled");
+    check_cuda(
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+        "find cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const cuuint64_t size[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)};

@@ -54,7 +54,8 @@ struct WeightTile<AwqGemm, kWarps> {
 
   static AWQ_DEVICE void prefetch(const AwqGemm& w, int row, int rows, int column) {
     constexpr int kPieces = kWords / 16;  // of 64 bytes
-    const int word = column / 8 + threadIdx.x % kPieces * 16, end = word < w.words() ? min(w.k, row + rows) : 0;
+    const int word = column / 8 + threadIdx.x % kPieces * 16,
+              end = word < w.words() ? min(w.k, row + rows) : 0;
     for (int i = row + threadIdx.x / kPieces; i < end; i += kThreads / kPieces) {
       ptx::prefetch_to_l2(w.codes + int64_t{i} * w.words() + word);
     }
@@ -76,7 +77,8 @@ struct WeightTile<AwqGemm, kWarps> {
     return sizeof(codes) + groups * (sizeof(scales[0]) + sizeof(zeros[0]));
   }
 
-  AWQ_DEVICE void copy(const Maps& maps, int row, int column, int group, ptx::Barrier& done, uint64_t policy) {
+  AWQ_DEVICE void copy(const Maps& maps, int row, int column, int group, ptx::Barrier& done,
+                       uint64_t policy) {
     ptx::copy_tile(codes, maps.codes, column / 4, row, done, policy);
     ptx::copy_tile(scales, maps.scales, column, group, done, policy);
     ptx::copy_tile(zeros, maps.zeros, column / 4, group, done, policy);
@@ -96,7 +98,8 @@ struct WeightTile<AwqGemm, kWarps> {
 
   AWQ_DEVICE Packed load_chunk(int chunk, int warp, int lane) const {
     Packed packed;
-    ptx::load_matrices_transposed(packed.eight_rows, &codes[chunk * kChunkDepth + lane][swizzle<kWarps>(lane, warp)]);
+    ptx::load_matrices_transposed(packed.eight_rows,
+                                  &codes[chunk * kChunkDepth + lane][swizzle<kWarps>(lane, warp)]);
     return packed;
   }
 
@@ -110,7 +113,8 @@ struct WeightTile<AwqGemm, kWarps> {
 
   AWQ_DEVICE SlotPairs load_scales(int group, int warp, int lane) const {
     const uint4 v = scales[group][4 * warp + lane / 8];
-    return {{own_half_twice(v.x, lane), own_half_twice(v.y, lane), own_half_twice(v.z, lane), own_half_twice(v.w, lane)}};
+    return {{own_half_twice(v.x, lane), own_half_twice(v.y, lane), own_half_twice(v.z, lane),
+             own_half_twice(v.w, lane)}};
   }
 
   static AWQ_DEVICE uint32_t own_half_twice(uint32_t word, int lane) {

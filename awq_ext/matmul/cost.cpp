@@ -18,8 +18,8 @@ struct StageTimes {
   Linear latency;  // for a block that has its SM to itself
 };
 
-// The tensor-core rows and the constants below are fitted to H100 timings of every candidate (docs/performance.md).
-// The SIMT row comes from instruction counts.
+// The tensor-core rows and the constants below are fitted to H100 timings of every candidate
+// (docs/performance.md). The SIMT row comes from instruction counts.
 StageTimes stage_times(MainLoop loop) {
   switch (loop) {
     case MainLoop::kWgmma:
@@ -42,7 +42,8 @@ constexpr double kCrowding = 0.59;  // blocks
 
 // How many tiles run at once with so many blocks on each SM.
 int capacity(const Plan& plan, const Device& device, int blocks_per_sm) {
-  return std::max(1, plan.cluster ? device.clusters[blocks_per_sm][plan.splits] : blocks_per_sm * device.sms / plan.splits);
+  return std::max(1, plan.cluster ? device.clusters[blocks_per_sm][plan.splits]
+                                  : blocks_per_sm * device.sms / plan.splits);
 }
 
 }  // namespace
@@ -70,7 +71,8 @@ double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
 
   const double compute = full_waves * wave(plan.blocks_per_sm) + wave(last_load + (crowded ? kCrowding : 0));
   const double memory = 0.4 * p.k * p.n / (1e3 * device.memory_gb_per_s);
-  const double workspace = plan.workspace_floats(p) ? kSecondKernel + kPerWorkspaceFloat * plan.workspace_floats(p) : 0;
+  const double workspace =
+      plan.workspace_floats(p) ? kSecondKernel + kPerWorkspaceFloat * plan.workspace_floats(p) : 0;
   // A soft maximum, since the two never overlap perfectly.
   return std::sqrt(std::hypot(compute * compute, memory * memory)) + workspace + (overlaps ? 0 : kColdStart);
 }

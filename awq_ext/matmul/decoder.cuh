@@ -1,7 +1,9 @@
 // From packed weights to A operands. Scales are applied in one of two places:
 //
-// - To the weights, which are then exactly the dequantized ones. This costs the same for any number of tokens.
-// - To each group's fp32 sums. This is cheaper while there are fewer sums than weights, and costs a second set
+// - To the weights, which are then exactly the dequantized ones. This costs the same for any number of
+// tokens.
+// - To each group's fp32 sums. This is cheaper while there are fewer sums than weights, and costs a second
+// set
 //   of accumulators.
 #pragma once
 
@@ -27,7 +29,8 @@ class Decoder {
       : zeros_(tile.template load_zeros<T>(group, warp, lane)) {
     const SlotPairs scales = tile.load_scales(group, warp, lane);
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) scalers_[slot] = Scaler<T, typename C::Scale>::from(scales.slot[slot]);
+    for (int slot = 0; slot < kSlots; ++slot)
+      scalers_[slot] = Scaler<T, typename C::Scale>::from(scales.slot[slot]);
   }
 
   AWQ_DEVICE Operands decode(const typename Weights<C>::Packed& chunk, int step) const {
@@ -54,7 +57,8 @@ AWQ_DEVICE void add_scaled(Sums<C>& sums, Sums<C>& unscaled, const SlotPairs& sc
   for (int slot = 0; slot < kSlots; ++slot) {
     const float scale = Pair<typename C::Scale>::low(scales.slot[slot]);
 #pragma unroll
-    for (int i = 0; i < C::kTokens / 4; ++i) sums.at(i / 2, slot, i % 2) += scale * unscaled.at(i / 2, slot, i % 2);
+    for (int i = 0; i < C::kTokens / 4; ++i)
+      sums.at(i / 2, slot, i % 2) += scale * unscaled.at(i / 2, slot, i % 2);
   }
 }
 

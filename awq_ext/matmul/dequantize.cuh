@@ -32,7 +32,8 @@ __global__ __launch_bounds__(kDequantizeThreads) void dequantize_kernel(const La
 
 template <class Layout>
 void launch_dequantize(const Layout& weights, DType dtype, void* dense, Stream stream) {
-  const auto kernel = dtype == DType::kFloat16 ? dequantize_kernel<Layout, Half> : dequantize_kernel<Layout, BFloat16>;
+  const auto kernel =
+      dtype == DType::kFloat16 ? dequantize_kernel<Layout, Half> : dequantize_kernel<Layout, BFloat16>;
   const int blocks = ceil_div(weights.n / 8, kDequantizeThreads) * ceil_div(weights.k, kDequantizeRows);
   kernel<<<blocks, kDequantizeThreads, 0, stream>>>(weights, static_cast<uint4*>(dense));
   check_cuda(cudaGetLastError(), "launch dequantize");

@@ -58,7 +58,8 @@ class Epilogue {
     for (int block = 0; block < C::kTokens / 8; ++block) {
       const Octet octet = gather(sums, block);
       if (token(block) >= tile_.tokens) continue;
-      const int patch = block * C::kWarps + warp_, first = (patch * reciprocal >> 16) * splits, owner = patch - first;
+      const int patch = block * C::kWarps + warp_, first = (patch * reciprocal >> 16) * splits,
+                owner = patch - first;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float* v = octet.value + 4 * half;
@@ -80,7 +81,8 @@ class Epilogue {
       Octet total{};
 #pragma unroll 4
       for (int sender = 0; sender < splits; ++sender) {
-        const float4 low = inbox[patch - rank + sender][0][lane_], high = inbox[patch - rank + sender][1][lane_];
+        const float4 low = inbox[patch - rank + sender][0][lane_],
+                     high = inbox[patch - rank + sender][1][lane_];
         total += {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
       }
       store(patch / C::kWarps, patch % C::kWarps, total);

@@ -10,17 +10,21 @@
 namespace awq {
 
 template <auto kKernel, class... Arguments>
-void launch_planned(const Plan& plan, int threads, const Device& device, Stream stream, const Arguments&... arguments) {
+void launch_planned(const Plan& plan, int threads, const Device& device, Stream stream,
+                    const Arguments&... arguments) {
   thread_local std::set<int> prepared_devices;
   if (plan.shared_bytes > 0 && !prepared_devices.count(device.index)) {
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes_per_block),
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    device.shared_bytes_per_block),
                "raise the shared memory limit");
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                    cudaSharedmemCarveoutMaxShared),
                "set the shared memory carve-out");
     prepared_devices.insert(device.index);
   }
   cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config{dim3(plan.blocks, plan.splits), dim3(threads), size_t(plan.shared_bytes), stream, attributes, 0};
+  cudaLaunchConfig_t config{
+      dim3(plan.blocks, plan.splits), dim3(threads), size_t(plan.shared_bytes), stream, attributes, 0};
   if (plan.cluster) {
     cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = cudaLaunchAttributeClusterDimension;
@@ -50,7 +54,8 @@ void launch_tile(const Matmul<Layout>& matmul, const Device& device, Stream stre
     } else if (matmul.problem.scale_dtype == DType::kFloat16) {
       Launcher<kLoop>::template launch<Config<Layout, BFloat16, Half, kTileIndex>>(matmul, device, stream);
     } else {
-      Launcher<kLoop>::template launch<Config<Layout, BFloat16, BFloat16, kTileIndex>>(matmul, device, stream);
+      Launcher<kLoop>::template launch<Config<Layout, BFloat16, BFloat16, kTileIndex>>(matmul, device,
+                                                                                       stream);
     }
   }
 }

@@ -11,7 +11,8 @@
 namespace awq {
 
 template <class C>
-AWQ_DEVICE void copy_activations(Stage<C>& stage, const Problem& p, const Buffers& buffers, Placement tile, int row) {
+AWQ_DEVICE void copy_activations(Stage<C>& stage, const Problem& p, const Buffers& buffers, Placement tile,
+                                 int row) {
   constexpr int kVectors = kStageDepth / 8, kTokensPerPass = C::kThreads / kVectors;
   static_assert(C::kTokens % kTokensPerPass == 0);
   const int vector = threadIdx.x % kVectors, top = threadIdx.x / kVectors, k = row + 8 * vector;
@@ -26,7 +27,8 @@ AWQ_DEVICE void copy_activations(Stage<C>& stage, const Problem& p, const Buffer
 
 // Multiplies kChunks chunks that share one quantization group.
 template <class C, int kChunks>
-AWQ_DEVICE void mma_group(Sums<C>& sums, const Stage<C>& stage, int first_chunk, int group, int warp, int lane) {
+AWQ_DEVICE void mma_group(Sums<C>& sums, const Stage<C>& stage, int first_chunk, int group, int warp,
+                          int lane) {
   constexpr bool kScaleSums = C::kTokens <= 16 * kChunks && C::kTokens <= 32;
   const Decoder<C, !kScaleSums> decoder(stage.weights, group, warp, lane);
   Sums<C> unscaled;
@@ -39,12 +41,14 @@ AWQ_DEVICE void mma_group(Sums<C>& sums, const Stage<C>& stage, int first_chunk,
 #pragma unroll
     for (int block = 0; block < C::kTokens / 8; ++block) {
       uint32_t x[4];
-      ptx::load_matrices(x, &stage.x[chunk / 2][8 * block + lane % 8][swizzle<8>(lane, chunk % 2 * 4 + lane / 8)]);
+      ptx::load_matrices(
+          x, &stage.x[chunk / 2][8 * block + lane % 8][swizzle<8>(lane, chunk % 2 * 4 + lane / 8)]);
 #pragma unroll
       for (int step = 0; step < kStepsPerChunk; ++step) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          ptx::mma<typename C::Value>(&target.operand[half][4 * block], weights[step].a[half], x[2 * step], x[2 * step + 1]);
+          ptx::mma<typename C::Value>(&target.operand[half][4 * block], weights[step].a[half], x[2 * step],
+                                      x[2 * step + 1]);
         }
       }
     }
@@ -53,7 +57,8 @@ AWQ_DEVICE void mma_group(Sums<C>& sums, const Stage<C>& stage, int first_chunk,
 }
 
 template <class C, bool kOneGroup>
-AWQ_DEVICE void mma_stage(Sums<C>& sums, const Stage<C>& stage, int index, GroupMap groups, int warp, int lane) {
+AWQ_DEVICE void mma_stage(Sums<C>& sums, const Stage<C>& stage, int index, GroupMap groups, int warp,
+                          int lane) {
   constexpr int kChunks = kOneGroup ? kChunksPerStage : 1;
 #pragma unroll
   for (int chunk = 0; chunk < kChunksPerStage; chunk += kChunks) {
@@ -62,7 +67,8 @@ AWQ_DEVICE void mma_stage(Sums<C>& sums, const Stage<C>& stage, int index, Group
 }
 
 template <class C>
-__global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(const __grid_constant__ Matmul<typename C::Layout> matmul) {
+__global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
+    const __grid_constant__ Matmul<typename C::Layout> matmul) {
   if constexpr (!ptx::kHasMma<typename C::Value>) {
     __trap();  // never planned
   } else {
@@ -70,7 +76,8 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(const
     const auto shared = SharedMemory<C>::get();
     const Placement tile = place_tile<C>(p, matmul.plan, blockIdx.x);
     const StageRange range = StageRange::of_block(p);
-    const int warp = warp_index(), lane = lane_index(), stages = matmul.plan.stages, group_rows = groups_per_stage(p);
+    const int warp = warp_index(), lane = lane_index(), stages = matmul.plan.stages,
+              group_rows = groups_per_stage(p);
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
       Epilogue<C>::init_barrier(shared.barriers);

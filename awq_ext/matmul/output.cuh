@@ -8,7 +8,8 @@ namespace awq {
 // Writes eight finished columns to y or, if the plan has a workspace, to this split's plane of it.
 // `token` and `column` count from the tile's corner.
 template <class T>
-AWQ_DEVICE void store_octet(const Problem& p, const Buffers& buffers, Placement tile, int token, int column, const Octet& octet) {
+AWQ_DEVICE void store_octet(const Problem& p, const Buffers& buffers, Placement tile, int token, int column,
+                            const Octet& octet) {
   if (token >= tile.tokens || tile.column + column >= p.n) return;
   const int64_t at = int64_t{tile.token + token} * p.n + tile.column + column;
   if (buffers.workspace) {

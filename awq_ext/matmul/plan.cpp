@@ -39,7 +39,8 @@ std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_i
   plan.splits = splits;
   plan.cluster = splits > 1 && device.has_clusters && !is_simt(tile);
   plan.starts_early = device.has_dependent_launch && !is_simt(tile);
-  if (splits > ceil_div(p.k, kStageDepth) || splits > (plan.cluster ? kMaxClusterSize : kMaxWorkspaceSplits)) return {};
+  if (splits > ceil_div(p.k, kStageDepth) || splits > (plan.cluster ? kMaxClusterSize : kMaxWorkspaceSplits))
+    return {};
   if (!is_simt(tile) && !fit_shared_memory(plan, device)) return {};
   if (plan.cluster && device.clusters[plan.blocks_per_sm][splits] == 0) return {};
   const int resident = device.sms * plan.blocks_per_sm;
@@ -56,8 +57,10 @@ const char* name_of(MainLoop loop) {
 
 const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
   if (loop == MainLoop::kSimt) return nullptr;
-  if (loop == MainLoop::kWgmma && !device.has_wgmma) return "it needs a Hopper card and code compiled for 9.0a";
-  if (p.dtype == DType::kBFloat16 && device.arch < 80) return "bfloat16 tensor cores need a card and code of compute capability 8.0 or later";
+  if (loop == MainLoop::kWgmma && !device.has_wgmma)
+    return "it needs a Hopper card and code compiled for 9.0a";
+  if (p.dtype == DType::kBFloat16 && device.arch < 80)
+    return "bfloat16 tensor cores need a card and code of compute capability 8.0 or later";
   if (p.group_size % kChunkDepth != 0 && p.group_size != p.k) return "the group size is not a multiple of 32";
   if (p.k > kMaxTensorCoreDepth) return "K is above 2^20";
   if (loop == MainLoop::kWgmma && p.n % 32 != 0) return "N is not a multiple of 32";
@@ -69,7 +72,8 @@ std::vector<Plan> candidate_plans(const Problem& p, const Device& device, std::o
     loop = *std::find_if(std::begin(kFastestFirst), std::end(kFastestFirst),
                          [&](MainLoop each) { return !obstacle(each, p, device); });
   } else if (const char* reason = obstacle(*loop, p, device)) {
-    throw std::invalid_argument(std::string("the ") + name_of(*loop) + " main loop was forced, but " + reason);
+    throw std::invalid_argument(std::string("the ") + name_of(*loop) + " main loop was forced, but " +
+                                reason);
   }
   std::vector<Plan> plans;
   for (int tile = 0; tile < kTileCount; ++tile) {

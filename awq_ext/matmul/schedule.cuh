@@ -61,7 +61,9 @@ class GroupMap {
   AWQ_DEVICE int first(int stage) const { return of_chunk(stage * kChunksPerStage); }
 
   // Counted from the stage's first group.
-  AWQ_DEVICE int within(int stage, int chunk) const { return of_chunk(stage * kChunksPerStage + chunk) - first(stage); }
+  AWQ_DEVICE int within(int stage, int chunk) const {
+    return of_chunk(stage * kChunksPerStage + chunk) - first(stage);
+  }
 
  private:
   AWQ_DEVICE int of_chunk(int chunk) const { return __umulhi(2 * chunk, reciprocal_); }

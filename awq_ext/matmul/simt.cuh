@@ -14,7 +14,8 @@ template <class C>
 inline constexpr int kSimtThreads = C::kColumns / 8 * kSimtSlices;
 
 template <class C>
-__global__ __launch_bounds__(kSimtThreads<C>, C::kBlocksPerSm) void simt_kernel(const Matmul<typename C::Layout> matmul) {
+__global__ __launch_bounds__(kSimtThreads<C>,
+                             C::kBlocksPerSm) void simt_kernel(const Matmul<typename C::Layout> matmul) {
   using T = typename C::Value;
   using Reader = ColumnReader<typename C::Layout, typename C::Scale>;
   constexpr int kOctets = C::kColumns / 8, kRowsInFlight = C::kTokens == 1 ? 8 : 4;
@@ -23,7 +24,8 @@ __global__ __launch_bounds__(kSimtThreads<C>, C::kBlocksPerSm) void simt_kernel(
   const StageRange range = StageRange::of_block(p);
   const int octet = threadIdx.x % kOctets, slice = threadIdx.x / kOctets, column = tile.column + 8 * octet;
   const int length = (range.end - range.begin) * (kStageDepth / kSimtSlices);
-  const int begin = range.begin * kStageDepth + slice * length, end = column < p.n ? min(p.k, begin + length) : 0;
+  const int begin = range.begin * kStageDepth + slice * length,
+            end = column < p.n ? min(p.k, begin + length) : 0;
   const T* x = static_cast<const T*>(matmul.buffers.x) + tile.token * matmul.buffers.x_stride;
 
   Reader reader(matmul.weights, column / 8);
@@ -38,7 +40,8 @@ __global__ __launch_bounds__(kSimtThreads<C>, C::kBlocksPerSm) void simt_kernel(
       const Octet weights = reader.decode(packed[i], row + i);
 #pragma unroll
       for (int token = 0; token < C::kTokens; ++token) {
-        const float value = token < tile.tokens ? to_float(x[token * matmul.buffers.x_stride + row + i]) : 0.f;
+        const float value =
+            token < tile.tokens ? to_float(x[token * matmul.buffers.x_stride + row + i]) : 0.f;
 #pragma unroll
         for (int j = 0; j < 8; ++j) sums[token].value[j] += value * weights.value[j];
       }

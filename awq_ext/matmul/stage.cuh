@@ -34,7 +34,8 @@ struct SharedMemory {
   static AWQ_DEVICE SharedMemory get() {
     extern __shared__ __align__(1024) char memory[];
     // The shuffle stops ptxas from deriving the address again, from a slow special register, in every lap.
-    auto* base = static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(0xffffffff, ptx::shared_address(memory), 0)));
+    auto* base =
+        static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(0xffffffff, ptx::shared_address(memory), 0)));
     return {*reinterpret_cast<Barriers*>(base), reinterpret_cast<Stage<C>*>(base + kBarrierBytes)};
   }
 };
@@ -45,7 +46,9 @@ struct Sums {
   float operand[2][C::kTokens / 2] = {};
 
   // Token 8 * block + 2 * (lane % 4) + parity.
-  AWQ_DEVICE float& at(int block, int slot, int parity) { return operand[slot / 2][4 * block + slot % 2 * 2 + parity]; }
+  AWQ_DEVICE float& at(int block, int slot, int parity) {
+    return operand[slot / 2][4 * block + slot % 2 * 2 + parity];
+  }
 };
 
 }  // namespace awq

@@ -22,7 +22,8 @@ struct TensorMaps {
 };
 
 template <class C>
-AWQ_DEVICE void produce(const Matmul<typename C::Layout>& matmul, const TensorMaps<C>& maps, const SharedMemory<C>& shared) {
+AWQ_DEVICE void produce(const Matmul<typename C::Layout>& matmul, const TensorMaps<C>& maps,
+                        const SharedMemory<C>& shared) {
   const Problem& p = matmul.problem;
   const StageRange range = StageRange::of_block(p);
   const GroupMap groups(p);
@@ -45,10 +46,12 @@ AWQ_DEVICE void produce(const Matmul<typename C::Layout>& matmul, const TensorMa
       ptx::Barrier& filled = shared.barriers.filled[slot.index];
       shared.barriers.drained[slot.index].wait(slot.parity ^ 1);  // passes at once on the first lap
       filled.arrive_expecting(bytes);
-      stage.weights.copy(maps.weights, index * kStageDepth, tile.column, groups.first(index), filled, weight_policy);
+      stage.weights.copy(maps.weights, index * kStageDepth, tile.column, groups.first(index), filled,
+                         weight_policy);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::copy_tile(stage.x[panel], maps.x, index * kStageDepth + panel * kPanelDepth, tile.token, filled, x_policy);
+        ptx::copy_tile(stage.x[panel], maps.x, index * kStageDepth + panel * kPanelDepth, tile.token, filled,
+                       x_policy);
       }
       slot.advance(matmul.plan.stages);
     }
@@ -69,7 +72,8 @@ AWQ_DEVICE void pin(Sums<C>& sums) {
 template <class C>
 AWQ_DEVICE void start_step(Sums<C>& sums, bool add, Operands weights, const Stage<C>& stage, int step) {
   constexpr int kStepsPerPanel = kPanelDepth / 16;
-  const uint64_t x = ptx::swizzled_operand(stage.x, step / kStepsPerPanel * sizeof(stage.x[0]) + step % kStepsPerPanel * 32);
+  const uint64_t x =
+      ptx::swizzled_operand(stage.x, step / kStepsPerPanel * sizeof(stage.x[0]) + step % kStepsPerPanel * 32);
 #pragma unroll
   for (int i = 0; i < 8; ++i) ptx::pin(weights.a[i / 4][i % 4]);
   ptx::wgmma_fence();
@@ -88,7 +92,12 @@ template <class C, bool kOneGroup>
 class Consumer {
  public:
   AWQ_DEVICE Consumer(const Matmul<typename C::Layout>& matmul, const SharedMemory<C>& shared, int warp)
-      : matmul_(matmul), shared_(shared), range_(StageRange::of_block(matmul.problem)), groups_(matmul.problem), warp_(warp), lane_(lane_index()) {}
+      : matmul_(matmul),
+        shared_(shared),
+        range_(StageRange::of_block(matmul.problem)),
+        groups_(matmul.problem),
+        warp_(warp),
+        lane_(lane_index()) {}
 
   AWQ_DEVICE void run() {
     for (int number = blockIdx.x; number < matmul_.plan.tiles; number += gridDim.x) {
@@ -98,7 +107,8 @@ class Consumer {
       } else {
         multiply_scaling_weights(sums);
       }
-      Epilogue<C>(matmul_, place_tile<C>(matmul_.problem, matmul_.plan, number), warp_, lane_).finish(sums, shared_);
+      Epilogue<C>(matmul_, place_tile<C>(matmul_.problem, matmul_.plan, number), warp_, lane_)
+          .finish(sums, shared_);
     }
   }
 
@@ -134,7 +144,8 @@ class Consumer {
         if (chunk + 1 < kChunksPerStage) next = stage.weights.load_chunk(chunk + 1, warp_, lane_);
 #pragma unroll
         for (int step = 0; step < kStepsPerChunk; ++step) {
-          start_step(unscaled, chunk + step > 0, decoder.decode(packed, step), stage, chunk * kStepsPerChunk + step);
+          start_step(unscaled, chunk + step > 0, decoder.decode(packed, step), stage,
+                     chunk * kStepsPerChunk + step);
         }
       }
       const SlotPairs scales = stage.weights.load_scales(0, warp_, lane_);
@@ -226,10 +237,11 @@ struct Launcher<MainLoop::kWgmma> {
   static void launch(const Matmul<typename C::Layout>& matmul, const Device& device, Stream stream) {
     const Problem& p = matmul.problem;
     // Rows of the stage past tile_tokens keep whatever they held. Tokens never mix, and those are not stored.
-    const TensorMaps<C> maps{
-        make_tensor_map(matmul.buffers.x, {p.k, p.m}, matmul.buffers.x_stride, {kPanelDepth, matmul.plan.tile_tokens}, true),
-        Weights<C>::make_maps(matmul.weights, groups_per_stage(p))};
-    launch_planned<wgmma_kernel<C>>(matmul.plan, C::kThreads + kWarpgroupThreads, device, stream, matmul, maps);
+    const TensorMaps<C> maps{make_tensor_map(matmul.buffers.x, {p.k, p.m}, matmul.buffers.x_stride,
+                                             {kPanelDepth, matmul.plan.tile_tokens}, true),
+                             Weights<C>::make_maps(matmul.weights, groups_per_stage(p))};
+    launch_planned<wgmma_kernel<C>>(matmul.plan, C::kThreads + kWarpgroupThreads, device, stream, matmul,
+                                    maps);
   }
 };
 

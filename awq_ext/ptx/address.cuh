@@ -4,6 +4,8 @@
 
 namespace awq::ptx {
 
-AWQ_DEVICE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
+AWQ_DEVICE uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
 
 }  // namespace awq::ptx

@@ -48,6 +48,8 @@ AWQ_DEVICE void wait_for_copies(int pending) {
 #endif
 }
 
-AWQ_DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+AWQ_DEVICE void prefetch_to_l2(const void* pointer) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
 
 }  // namespace awq::ptx

@@ -19,10 +19,11 @@ AWQ_DEVICE uint32_t address_in_block(const void* pointer, int rank) {
 
 // Writes to block `rank`'s copy of `to`, and counts the 16 bytes on its copy of `done`.
 AWQ_DEVICE void send(int rank, float4* to, float4 value, Barrier& done) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
-                   address_in_block(to, rank)),
-               "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(address_in_block(&done, rank))
-               : "memory");
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
+          address_in_block(to, rank)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(address_in_block(&done, rank))
+      : "memory");
 }
 
 }  // namespace awq::ptx

@@ -24,10 +24,10 @@ AWQ_DEVICE void load_matrices_transposed(uint32_t (&r)[4], const uint4* row) {
 // c[16, 8] += a[16, 16] @ b[16, 8]; c is four registers.
 template <class T>
 AWQ_DEVICE void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define AWQ_MMA(type)                                                                \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                         \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                   \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                               \
+#define AWQ_MMA(type)                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 #if __CUDA_ARCH__ >= 800
   if constexpr (kIsHalf<T>) {

@@ -8,7 +8,8 @@
 namespace awq::ptx {
 
 // Whatever lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
-AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row, Barrier& done, uint64_t policy) {
+AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row, Barrier& done,
+                          uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
@@ -25,7 +26,8 @@ AWQ_DEVICE uint64_t cache_policy(bool read_once) {
 }
 
 AWQ_DEVICE void prefetch_tile(const CUtensorMap& map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column),
+               "r"(row));
 }
 
 AWQ_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

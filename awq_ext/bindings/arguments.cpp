@@ -1,0 +1,66 @@
+#include "bindings/arguments.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace awq {
+namespace {
+
+std::string device_of(const Tensor& tensor) {
+  if (tensor.is_cuda()) return "cuda:" + std::to_string(tensor.get_device_index());
+  return tensor.is_cpu() ? "cpu" : "another kind of device";
+}
+
+}  // namespace
+
+std::string name_of(ScalarType dtype) {
+  switch (dtype) {
+      // clang-format off
+    case ScalarType::Half: return "float16";
+    case ScalarType::BFloat16: return "bfloat16";
+    case ScalarType::Float: return "float32";
+    case ScalarType::Double: return "float64";
+    case ScalarType::Byte: return "uint8";
+    case ScalarType::Char: return "int8";
+    case ScalarType::Short: return "int16";
+    case ScalarType::Int: return "int32";
+    case ScalarType::Long: return "int64";
+    default: return torch::headeronly::toString(dtype);
+      // clang-format on
+  }
+}
+
+std::string to_string(Sizes sizes) {
+  std::string text;
+  for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+void reject(const char* name, const std::string& expected, const std::string& got) {
+  throw std::invalid_argument(std::string(name) + ": expected " + expected + ", got " + got);
+}
+
+void expect_dtype(const char* name, const Tensor& tensor, std::initializer_list<ScalarType> allowed) {
+  const ScalarType dtype = tensor.scalar_type();
+  if (std::find(allowed.begin(), allowed.end(), dtype) != allowed.end()) return;
+  std::string expected;
+  for (const ScalarType each : allowed) expected += (expected.empty() ? "" : " or ") + name_of(each);
+  reject(name, expected, name_of(dtype));
+}
+
+void expect_shape(const char* name, const Tensor& tensor, Sizes sizes) {
+  if (!tensor.sizes().equals(sizes)) reject(name, "shape " + to_string(sizes), to_string(tensor.sizes()));
+}
+
+void expect_same_device(const char* name, const Tensor& tensor, const char* other_name, const Tensor& other) {
+  if (tensor.is_cuda() && other.is_cuda() && tensor.get_device_index() == other.get_device_index()) return;
+  if (tensor.is_cpu() && other.is_cpu()) return;
+  reject(name, std::string("the device of ") + other_name + " (" + device_of(other) + ")", device_of(tensor));
+}
+
+int checked_extent(const char* name, int64_t extent) {
+  if (extent > kMaxExtent) reject(name, "at most 2^30", std::to_string(extent));
+  return int(extent);
+}
+
+}  // namespace awq

@@ -1,0 +1,29 @@
+// Argument checks. They throw std::invalid_argument, which Python sees as ValueError, and word their messages
+// as kernels_py/_arguments.py does for other devices.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+#include "bindings/torch_api.h"
+
+namespace awq {
+
+// Keeps every index and its padding within an int. Offsets are 64-bit.
+inline constexpr int64_t kMaxExtent = 1 << 30;
+
+std::string name_of(ScalarType dtype);
+std::string to_string(Sizes sizes);
+
+[[noreturn]] void reject(const char* name, const std::string& expected, const std::string& got);
+
+void expect_dtype(const char* name, const Tensor& tensor, std::initializer_list<ScalarType> allowed);
+void expect_shape(const char* name, const Tensor& tensor, Sizes sizes);
+void expect_same_device(const char* name, const Tensor& tensor, const char* other_name, const Tensor& other);
+int checked_extent(const char* name, int64_t extent);
+
+inline DType engine_dtype(ScalarType dtype) {
+  return dtype == ScalarType::Half ? DType::kFloat16 : DType::kBFloat16;
+}
+
+}  // namespace awq

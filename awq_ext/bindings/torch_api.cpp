@@ -1,0 +1,57 @@
+#include "bindings/torch_api.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+
+#include "bindings/arguments.h"
+
+namespace awq {
+namespace {
+
+// Looked up at run time, so that the library builds against and loads under a CPU-only torch.
+Stream current_stream(int index) {
+  static const auto get = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (!symbol) throw std::runtime_error("these kernels need a CUDA build of torch");
+    return reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(symbol);
+  }();
+  void* stream = nullptr;
+  if (get(index, &stream) != AOTI_TORCH_SUCCESS)
+    throw std::runtime_error("torch did not give its current stream");
+  return static_cast<Stream>(stream);
+}
+
+}  // namespace
+
+DeviceScope::DeviceScope(int index)
+    : guard_(index), device_(activate_device(index)), stream_(current_stream(index)) {}
+
+Tensor DeviceScope::empty(Sizes sizes, ScalarType dtype, int64_t row_multiple) const {
+  std::array<int64_t, 4> strides{};
+  int64_t stride = 1;
+  for (size_t axis = sizes.size(); axis-- > 0;) {
+    strides.at(axis) = stride;
+    stride = round_up(stride * std::max<int64_t>(sizes[axis], 1), row_multiple);
+  }
+  // The stable ABI numbers dtypes for itself; torch::stable::empty would hide that, at a microsecond a call.
+  const auto dtype_code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_code,
+                               aoti_torch_device_type_cuda(), device_.index, &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("CUDA out of memory: could not allocate " + name_of(dtype) + " " +
+                             to_string(sizes) + " on cuda:" + std::to_string(device_.index));
+  }
+  return Tensor(handle);
+}
+
+Tensor DeviceScope::contiguous_and_aligned(const Tensor& tensor) const {
+  if (tensor.is_contiguous() && is_aligned(tensor.data_ptr())) return tensor;
+  Tensor copy = empty(tensor.sizes(), tensor.scalar_type());
+  return torch::stable::copy_(copy, tensor);
+}
+
+}  // namespace awq

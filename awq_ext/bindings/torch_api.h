@@ -1,0 +1,40 @@
+// The only file that includes torch, and only its stable ABI.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include "core/common.h"
+#include "core/device.h"
+
+namespace awq {
+
+using Tensor = torch::stable::Tensor;
+using ScalarType = torch::headeronly::ScalarType;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// Makes a tensor's card current for one call, and finds torch's current stream on it.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index);
+
+  const Device& device() const { return device_; }
+  Stream stream() const { return stream_; }
+
+  // From torch's allocator. Rows are padded to a multiple of `row_multiple` elements.
+  Tensor empty(Sizes sizes, ScalarType dtype, int64_t row_multiple = 1) const;
+
+  // `tensor` itself if it is contiguous and aligned to 16 bytes, and otherwise a copy that is.
+  Tensor contiguous_and_aligned(const Tensor& tensor) const;
+
+ private:
+  torch::stable::accelerator::DeviceGuard guard_;
+  const Device& device_;
+  Stream stream_;
+};
+
+inline bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
+
+}  // namespace awq

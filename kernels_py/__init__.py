@@ -1,0 +1,32 @@
+"""Packing, layers and tools around the 4-bit kernels. Only the names in __all__ are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["QuantLinear", "force_main_loop", "pack", "quantize", "unpack"]
+
+if TYPE_CHECKING:
+    from kernels_py._awq_gemm import pack, unpack
+    from kernels_py._linear import QuantLinear
+    from kernels_py._plans import force_main_loop
+    from kernels_py._quantize import quantize
+
+# Imported on first use, so that setup.py can read _build before torch or any extension exists.
+_HOMES = {
+    "QuantLinear": "_linear",
+    "force_main_loop": "_plans",
+    "pack": "_awq_gemm",
+    "quantize": "_quantize",
+    "unpack": "_awq_gemm",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -1,0 +1,5 @@
+import sys
+
+from kernels_py._cli import main
+
+sys.exit(main())

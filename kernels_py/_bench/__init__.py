@@ -1,0 +1,1 @@
+"""The benchmark behind `awq-kernels bench` (docs/performance.md)."""

@@ -1,0 +1,69 @@
+"""The benchmark's measurements, on the current GPU. Every time is in microseconds."""
+
+import functools
+
+import torch
+
+import awq_ext
+from kernels_py._bench import timing
+from kernels_py._bench.contenders import Contender, Layer
+from kernels_py._native import extension
+
+# Far above rounding and far below a wrong layout: a contender past it is not computing this product.
+WRONG_ERROR = 0.02
+CHECKED_ROWS = 64
+
+
+def matmul_us(contender: Contender, layer: Layer) -> list[float | None]:
+    """For each of the layer's numbers of rows. Raises if a result is wrong."""
+    weights, bind = contender.prepare(layer)
+    copies = timing.copies_past_l2(sum(tensor.nbytes for tensor in weights))
+    matmuls = [bind(*(tensor.clone() for tensor in weights)) for _ in range(copies)]
+
+    def measure(m: int) -> float:
+        x = torch.randn(m, layer.k, dtype=contender.dtype, device="cuda")
+        sample = slice(None, None, max(1, m // CHECKED_ROWS))
+        expected = x[sample].float() @ layer.dense
+        error = float((matmuls[-1](x)[sample] - expected).norm() / expected.norm())
+        if not error < WRONG_ERROR:
+            raise RuntimeError(f"wrong result at M = {m}: relative error {error:.2g}")
+        return timing.device_us([functools.partial(matmul, x) for matmul in matmuls])
+
+    return [measure(m) if m <= contender.most_rows else None for m in layer.rows]
+
+
+def read_floor_us(layer: Layer) -> float:
+    """A kernel that only reads as many bytes as the packed layer has."""
+    nbytes = sum(tensor.nbytes for tensor in layer.packed)
+    count = timing.copies_past_l2(nbytes)
+    buffers = [torch.randint(256, (nbytes,), dtype=torch.uint8, device="cuda") for _ in range(count)]
+    sink = torch.empty(1, dtype=torch.int32, device="cuda")
+    read = functools.partial(extension.require().read_floor, sink.device.index)
+    return timing.device_us([functools.partial(read, b.data_ptr(), nbytes, sink.data_ptr()) for b in buffers])
+
+
+def dequantize_and_copy_gb_per_s(layer: Layer) -> tuple[float, float]:
+    """Bytes read plus written per second, by dequantize and by a copy of the dense matrix."""
+    packed_bytes, dense_bytes = sum(tensor.nbytes for tensor in layer.packed), 2 * layer.k * layer.n
+    # Every output is kept, or the allocator would hand each call the same one, still in L2.
+    outputs: list[torch.Tensor] = []
+
+    def dequantize(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor) -> None:
+        outputs.append(awq_ext.dequantize_weights_cuda(qweight, scales, qzeros, 0, 0, 0, False))
+
+    count = timing.copies_past_l2(dense_bytes)
+    inputs = [[tensor.clone() for tensor in layer.packed] for _ in range(count)]
+    dequantize_us = timing.device_us([functools.partial(dequantize, *packed) for packed in inputs])
+    outputs.clear()
+    pairs = [(layer.dense.half(), layer.dense.half()) for _ in range(count)]
+    copy_us = timing.device_us([functools.partial(to.copy_, source) for to, source in pairs])
+    return (packed_bytes + dense_bytes) / dequantize_us / 1e3, 2 * dense_bytes / copy_us / 1e3
+
+
+def eager_host_us(layer: Layer) -> list[float]:
+    """CPU time of one call at M = 1: ours, then torch.matmul's."""
+    x, dense = torch.randn(1, layer.k, dtype=torch.float16, device="cuda"), layer.dense.half()
+    qweight, scales, qzeros = layer.packed
+    return timing.host_us(
+        [lambda: awq_ext.gemm_forward_cuda(x, qweight, scales, qzeros, 8), lambda: torch.matmul(x, dense)]
+    )

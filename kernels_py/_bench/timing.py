@@ -1,0 +1,66 @@
+"""Device and host time per call."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+
+Call = Callable[[], object]
+
+L2_MULTIPLE = 8
+MOST_COPIES = 512
+SHORTEST_GRAPH_MS = 0.6  # makes the gap between two replays negligible
+BUDGET_MS = 30
+REST_SECONDS = 0.03  # a card under unbroken load lowers its clock
+
+
+def copies_past_l2(nbytes: int) -> int:
+    """How many copies of the weights to rotate through, so that no call finds its own in L2."""
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+    return min(MOST_COPIES, max(2, math.ceil(L2_MULTIPLE * l2_bytes / nbytes)))
+
+
+def device_us(calls: Sequence[Call]) -> float:
+    """The median over replays of a CUDA graph that makes every call, gaps between kernels included."""
+    calls[0]()  # compilation and workspaces stay out of the capture
+    graph = _capture(calls)
+    replay_ms = _replay_ms(graph, 1)[0]
+    rounds = math.ceil(SHORTEST_GRAPH_MS / replay_ms)
+    if rounds > 1:
+        graph = _capture([*calls] * rounds)
+    time.sleep(REST_SECONDS)
+    replays = min(41, max(5, round(BUDGET_MS / (replay_ms * rounds))))
+    return statistics.median(_replay_ms(graph, replays)) * 1e3 / (rounds * len(calls))
+
+
+def host_us(calls: Sequence[Call], burst: int = 100, bursts: int = 41) -> list[float]:
+    """Each call's median eager CPU time. They take turns, in bursts too short to fill the launch queue."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(bursts):
+        for call, samples in zip(calls, times, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(burst):
+                call()
+            samples.append((time.perf_counter() - start) * 1e6 / burst)
+    return [statistics.median(samples) for samples in times]
+
+
+def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph
+
+
+def _replay_ms(graph: torch.cuda.CUDAGraph, count: int) -> list[float]:
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    for mark in marks:  # the first replay is untimed, and keeps the card busy while the rest are queued
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in pairwise(marks)]

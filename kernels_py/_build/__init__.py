@@ -1,0 +1,1 @@
+"""What setup.py decides, on the standard library alone."""

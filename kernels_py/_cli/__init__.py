@@ -1,0 +1,35 @@
+"""The awq-kernels command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from kernels_py import __version__
+from kernels_py._cli import bench, check, generate, info
+
+COMMANDS = {"info": info, "check": check, "generate": generate, "bench": bench}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="awq-kernels", description="GPU kernels for 4-bit language models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        # No abbreviations: a flag added later would make today's ambiguous.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    try:
+        status: int = COMMANDS[arguments.command].run(arguments)
+    except (ValueError, RuntimeError, OSError) as error:
+        print(f"awq-kernels {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

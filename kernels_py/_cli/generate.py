@@ -1,0 +1,98 @@
+"""Pack a Hugging Face model's linear layers to 4 bits and stream text from it."""
+
+import argparse
+import importlib.util
+import sys
+import time
+from typing import Any
+
+import torch
+
+from kernels_py._arguments import name_of, reject
+from kernels_py._cli import options
+from kernels_py._native import extension
+from kernels_py._plans import force_main_loop
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
+    )
+    parser.add_argument("--prompt", default="Explain in two sentences why the sky is blue.")
+    parser.add_argument("--max-new-tokens", type=options.positive, default=48, help="(default: %(default)s)")
+    parser.add_argument("--dtype", choices=options.DTYPES, help="of the activations (default: the model's)")
+    options.add_group_size(parser, 64)
+    options.add_device(parser)
+    options.add_main_loop(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if importlib.util.find_spec("transformers") is None:
+        raise RuntimeError("this command needs transformers: pip install 'transformers>=5'")
+    if arguments.group_size <= 0 and arguments.group_size != -1:
+        reject("--group-size", "a positive number or -1", arguments.group_size)
+    import transformers
+
+    device = _device(arguments.device)
+    model = _load_packed(arguments, device)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": arguments.prompt}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    else:
+        inputs = tokenizer(arguments.prompt, return_tensors="pt", return_token_type_ids=False)
+    prompt_length = inputs["input_ids"].shape[1]
+    if prompt_length == 0:
+        reject("--prompt", "some text", repr(arguments.prompt))
+
+    start = time.perf_counter()
+    with force_main_loop(arguments.main_loop):
+        tokens = model.generate(
+            **inputs.to(device),
+            max_new_tokens=arguments.max_new_tokens,
+            do_sample=False,
+            streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        )
+    _tell(f"{tokens.shape[1] - prompt_length} tokens in {time.perf_counter() - start:.1f} s")
+    return 0
+
+
+def _device(name: str | None) -> torch.device:
+    device = options.choose_device(name)
+    if device.type == "cuda" and name is None and not extension.is_built:
+        _tell(f"Using the CPU, because {extension.problem}.")
+        return torch.device("cpu")
+    if device.type == "cuda":
+        extension.require()
+    return device
+
+
+def _load_packed(arguments: argparse.Namespace, device: torch.device) -> Any:
+    import transformers
+
+    from kernels_py._pack_model import pack_model
+
+    config = transformers.AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{arguments.model} is already quantized; this command packs a dense model")
+    own_dtype = torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
+    dtype = options.DTYPES.get(arguments.dtype, own_dtype)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        arguments.model, dtype=dtype, use_safetensors=True, trust_remote_code=False
+    )
+    report = pack_model(model, arguments.group_size)
+    rule = f"K must be a multiple of the group size ({arguments.group_size}), and N of 8"
+    if report.packed == 0:
+        raise ValueError(f"no layer of {arguments.model} can be packed: {rule}")
+    if report.left_dense:
+        _tell(f"Left {len(report.left_dense)} layers dense, such as {report.left_dense[0]}: {rule}.")
+    _tell(
+        f"Packed {report.packed} layers to 4 bits; running in {name_of(dtype)} on {options.describe_device(device)}."
+    )
+    return model.to(device)
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr)

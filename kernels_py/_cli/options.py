@@ -1,0 +1,56 @@
+"""Options that several commands share."""
+
+import argparse
+import re
+
+import torch
+
+from kernels_py._plans import MAIN_LOOPS
+
+DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def shape(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", text)
+    if not match or int(match[2]) % 8 != 0:
+        raise argparse.ArgumentTypeError(
+            f"expected KxN with N a multiple of 8, such as 4096x6144, got {text!r}"
+        )
+    return int(match[1]), int(match[2])
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+
+def add_group_size(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument(
+        "--group-size", type=int, default=default, help="rows per scale, or -1 for all (default: %(default)s)"
+    )
+
+
+def add_main_loop(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--main-loop", choices=MAIN_LOOPS, help="force one of the GPU's main loops")
+
+
+def choose_device(name: str | None) -> torch.device:
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type != "cuda":
+        return device
+    index, count = device.index or 0, torch.cuda.device_count()
+    if index >= count:
+        raise ValueError(f"--device {name}: torch {torch.__version__} sees {count} GPUs")
+    return torch.device("cuda", index)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type != "cuda":
+        return str(device)
+    card = torch.cuda.get_device_properties(device)
+    return f"{device} ({card.name}, compute capability {card.major}.{card.minor})"

@@ -1,0 +1,85 @@
+"""Asks the planner what it would do on a GPU, and overrides it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from kernels_py._arguments import reject
+from kernels_py._native import extension
+
+MAIN_LOOPS = ("wgmma", "mma", "simt")
+
+
+class Plan(NamedTuple):
+    loop: str
+    tokens: int
+    columns: int
+    splits: int
+    cluster: bool
+
+    def __str__(self) -> str:
+        meeting = "a cluster" if self.cluster else "a workspace"
+        split = f", K split {self.splits} ways through {meeting}" if self.splits > 1 else ""
+        return f"{self.loop}, tiles of {self.tokens} x {self.columns}{split}"
+
+
+class Problem(NamedTuple):
+    device: torch.device
+    m: int
+    k: int
+    n: int
+    group_size: int
+    dtype: torch.dtype = torch.float16
+    scale_dtype: torch.dtype = torch.float16
+
+    def plan(self) -> Plan:
+        return Plan(**extension.require().chosen_plan(*self._native()))
+
+    def candidates(self) -> list[Plan]:
+        return [Plan(**plan) for plan in extension.require().candidates(*self._native())]
+
+    def obstacles(self) -> dict[str, str | None]:
+        """For each main loop, fastest first, why it cannot run this problem."""
+        return dict(extension.require().obstacles(*self._native()))
+
+    def _native(self) -> tuple[int, ...]:
+        index = torch.cuda.current_device() if self.device.index is None else self.device.index
+        is_bf16 = (self.dtype == torch.bfloat16, self.scale_dtype == torch.bfloat16)
+        return (index, self.m, self.k, self.n, self.group_size, *is_bf16)
+
+
+class Override(NamedTuple):
+    loop: str | None = None
+    candidate: int = -1  # an index into Problem.candidates()
+    as_ampere: bool = False  # no wgmma, clusters or dependent launch
+
+
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def overriding(override: Override) -> Iterator[None]:
+    def apply(value: Override) -> None:
+        _thread.override = value
+        if extension.module is not None:
+            extension.module.force(*value)
+
+    previous = getattr(_thread, "override", Override())
+    apply(override)
+    try:
+        yield
+    finally:
+        apply(previous)
+
+
+def force_main_loop(name: str | None) -> contextlib.AbstractContextManager[None]:
+    """Runs this thread's CUDA matmuls on "wgmma", "mma" or "simt" within a `with` block.
+
+    A call that the loop cannot serve raises ValueError. None restores the automatic choice.
+    """
+    if name is not None and name not in MAIN_LOOPS:
+        reject("name", f"one of {', '.join(MAIN_LOOPS)} or None", repr(name))
+    return overriding(Override(name))

@@ -1,0 +1,52 @@
+"""Round-to-nearest quantization to 4 bits, before any layout."""
+
+from typing import NamedTuple
+
+import torch
+
+from kernels_py._arguments import FLOAT_DTYPES, name_of, reject, resolve_group_size
+
+MAX_CODE = 15
+
+
+class Quantized(NamedTuple):
+    """W[k, n] = (codes[k, n] - zeros[k // G, n]) * scales[k // G, n]."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor
+
+
+@torch.no_grad()
+def quantize(
+    weight: torch.Tensor, group_size: int = 128, *, scale_dtype: torch.dtype = torch.float16
+) -> Quantized:
+    """Rounds `weight` [K, N], the transpose of an nn.Linear's, to the nearest of 16 levels in each group.
+
+    Returns (codes, scales, zeros). No weight moves by more than half its group's scale, and 0 stays 0.
+    """
+    if weight.dim() != 2 or weight.shape[0] == 0 or not weight.is_floating_point():
+        got = f"{name_of(weight.dtype)} {list(weight.shape)}"
+        reject("weight", "a floating-point matrix [K, N] with K > 0", got)
+    if scale_dtype not in FLOAT_DTYPES:
+        reject("scale_dtype", "float16 or bfloat16", name_of(scale_dtype))
+    groups = weight.float().unflatten(0, (-1, resolve_group_size(group_size, weight.shape[0])))
+    low, high = groups.amin(1).clamp(max=0), groups.amax(1).clamp(min=0)
+    if not (low.isfinite() & high.isfinite()).all():
+        reject("weight", "finite values", "NaN or infinity")
+
+    scales = _round_up((high - low) / MAX_CODE, scale_dtype)
+    if not scales.isfinite().all():
+        reject("weight", f"a range that {name_of(scale_dtype)} scales can hold", float((high - low).max()))
+    step = torch.where(scales == 0, 1.0, scales.float())
+    zeros = (-low / step).round()
+    codes = (groups / step[:, None]).round_().add_(zeros[:, None]).clamp_(0, MAX_CODE).flatten(0, 1)
+    return Quantized(
+        codes.to(torch.uint8).contiguous(), scales.contiguous(), zeros.to(torch.uint8).contiguous()
+    )
+
+
+def _round_up(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A scale rounded down would leave the group's extremes out of reach."""
+    nearest = values.to(dtype)
+    return (nearest.view(torch.int16) + (nearest < values)).view(dtype)

@@ -1,0 +1,63 @@
+"""Declares the extensions. The decisions behind them are in kernels_py/_build."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT))
+
+from kernels_py._build import flags, manifest, toolkit, version  # noqa: E402
+
+
+def cuda_extensions(cuda: toolkit.Toolkit) -> dict[str, Any]:
+    from torch.utils import cpp_extension
+
+    # A CPU-only torch leaves this unset. The runtime is linked statically, so torch's own may differ.
+    cpp_extension.CUDA_HOME = str(cuda.home)
+    cpp_extension._check_cuda_version = lambda *_: None  # type: ignore[assignment]
+    targets = flags.parse_targets(os.environ.get("TORCH_CUDA_ARCH_LIST"), cuda.capabilities)
+    print(f"autoawq-kernels: compiling {flags.describe(targets)} with CUDA {cuda.version}")
+    extensions = []
+    for name, sources in manifest.SOURCES.items():
+        extension = cpp_extension.CUDAExtension(
+            f"kernels_py.{name}",
+            [f"{manifest.FOLDER}/{source}" for source in sources],
+            include_dirs=[str(ROOT / manifest.FOLDER)],
+            library_dirs=list(cuda.library_dirs),
+            extra_compile_args={
+                "cxx": flags.host_flags(targets, cuda.version, manifest.source_digest(ROOT)),
+                "nvcc": flags.device_flags(targets),
+            },
+            extra_link_args=list(flags.LINK_FLAGS),
+            py_limited_api=True,
+        )
+        extension.libraries = list(flags.LIBRARIES)
+        extensions.append(extension)
+    return {
+        "ext_modules": extensions,
+        "cmdclass": {"build_ext": cpp_extension.BuildExtension},
+        # Forced, so that ninja decides what is stale: setuptools sees neither headers nor flags.
+        "options": {"bdist_wheel": {"py_limited_api": "cp310"}, "build_ext": {"force": True}},
+    }
+
+
+try:
+    cuda = toolkit.find(os.environ)
+    native = cuda_extensions(cuda) if cuda else {}
+except toolkit.BuildError as error:
+    sys.exit(f"autoawq-kernels: {error}")
+if not cuda:
+    print("autoawq-kernels: no CUDA toolkit found, so this build has no GPU kernels and runs on the CPU only")
+
+setup(
+    version=version.full_version(cuda, os.environ, for_sdist="sdist" in sys.argv),
+    packages=find_packages(include=["kernels_py*"]),
+    package_dir={"": "modules", "kernels_py": "kernels_py"},
+    package_data={"kernels_py": ["py.typed"]},
+    py_modules=[path.stem for path in (ROOT / "modules").glob("*.py")],
+    **native,
+)
