@@ -18,7 +18,7 @@ def cuda_extensions(cuda: toolkit.Toolkit) -> dict[str, Any]:
 
     # A CPU-only torch leaves this unset. The runtime is linked statically, so torch's own may differ.
     cpp_extension.CUDA_HOME = str(cuda.home)
-    cpp_extension._check_cuda_version = lambda *_: None  # type: ignore[assignment]
+    cpp_extension._check_cuda_version = lambda *_: None
     targets = flags.parse_targets(os.environ.get("TORCH_CUDA_ARCH_LIST"), cuda.capabilities)
     print(f"autoawq-kernels: compiling {flags.describe(targets)} with CUDA {cuda.version}")
     extensions = []

@@ -11,7 +11,7 @@ __all__ = ["dequantize_weights_cuda", "gemm_forward_cuda"]
 def gemm_forward_cuda(
     x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, split_k_iters: int, /
 ) -> torch.Tensor:
-    """x [M, K] @ W [K, N] in x's dtype, on any device. The planner splits K, so `split_k_iters` is ignored."""
+    """x [M, K] @ W [K, N] in x's dtype, on any device. `split_k_iters` is ignored."""
     return _gemm(x, qweight, scales, qzeros)
 
 

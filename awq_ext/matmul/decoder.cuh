@@ -18,6 +18,7 @@ struct Operands {
 };
 
 inline constexpr int kStepsPerChunk = kChunkDepth / 16;
+inline constexpr int kStepsPerStage = kStageDepth / 16;
 
 // Decodes the chunks of one quantization group.
 template <class C, bool kScaleWeights>

@@ -130,27 +130,32 @@ class Consumer {
     if (lane_ == 0) shared_.barriers.drained[index].arrive();
   }
 
+  // After a chunk's last step, starts loading the next chunk into the same registers.
+  template <class AnyDecoder>
+  AWQ_DEVICE Operands decode_and_refill(const AnyDecoder& decoder, typename Weights<C>::Packed& packed,
+                                        const Stage<C>& stage, int step) const {
+    const Operands weights = decoder.decode(packed, step % kStepsPerChunk);
+    if (const int next = step + 1; next % kStepsPerChunk == 0 && next < kStepsPerStage) {
+      packed = stage.weights.load_chunk(next / kStepsPerChunk, warp_, lane_);
+    }
+    return weights;
+  }
+
   AWQ_DEVICE void multiply_scaling_sums(Sums<C>& sums) {
     Sums<C> unscaled;
 #pragma unroll 1
     for (int index = range_.begin; index < range_.end; ++index) {
       const Stage<C>& stage = acquire();
       const Decoder<C, false> decoder(stage.weights, 0, warp_, lane_);
-      auto next = stage.weights.load_chunk(0, warp_, lane_);
+      auto packed = stage.weights.load_chunk(0, warp_, lane_);
       pin(unscaled);
 #pragma unroll
-      for (int chunk = 0; chunk < kChunksPerStage; ++chunk) {
-        const auto packed = next;
-        if (chunk + 1 < kChunksPerStage) next = stage.weights.load_chunk(chunk + 1, warp_, lane_);
-#pragma unroll
-        for (int step = 0; step < kStepsPerChunk; ++step) {
-          start_step(unscaled, chunk + step > 0, decoder.decode(packed, step), stage,
-                     chunk * kStepsPerChunk + step);
-        }
+      for (int step = 0; step < kStepsPerStage; ++step) {
+        start_step(unscaled, step > 0, decode_and_refill(decoder, packed, stage, step), stage, step);
       }
-      const SlotPairs scales = stage.weights.load_scales(0, warp_, lane_);
       ptx::wgmma_wait<0>();
       pin(unscaled);
+      const SlotPairs scales = stage.weights.load_scales(0, warp_, lane_);
       release(advance());
       add_scaled(sums, unscaled, scales);
     }
@@ -163,20 +168,15 @@ class Consumer {
     do {
       const Stage<C>& stage = acquire();
       Decoder<C, true> decoder(stage.weights, 0, warp_, lane_);
-      auto next = stage.weights.load_chunk(0, warp_, lane_);
+      auto packed = stage.weights.load_chunk(0, warp_, lane_);
 #pragma unroll
-      for (int chunk = 0; chunk < kChunksPerStage; ++chunk) {
-        const auto packed = next;
-        if (chunk + 1 < kChunksPerStage) next = stage.weights.load_chunk(chunk + 1, warp_, lane_);
-        if (!kOneGroup && chunk > 0) {
+      for (int step = 0; step < kStepsPerStage; ++step) {
+        if (const int chunk = step / kStepsPerChunk; !kOneGroup && chunk > 0 && step % kStepsPerChunk == 0) {
           const int group = groups_.within(index, chunk);
           if (group != groups_.within(index, chunk - 1)) decoder = {stage.weights, group, warp_, lane_};
         }
-#pragma unroll
-        for (int step = 0; step < kStepsPerChunk; ++step) {
-          start_step(sums, true, decoder.decode(packed, step), stage, chunk * kStepsPerChunk + step);
-        }
-        if (chunk == 0 && index > range_.begin) release(previous);  // its last wgmma has just finished
+        start_step(sums, true, decode_and_refill(decoder, packed, stage, step), stage, step);
+        if (step == 0 && index > range_.begin) release(previous);  // its last wgmma has just finished
       }
       previous = advance();
     } while (++index < range_.end);

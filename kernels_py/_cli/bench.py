@@ -42,9 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     if device.type != "cuda":
         raise ValueError("the benchmark needs a CUDA GPU; `awq-kernels info` says what torch sees")
     toolkit = extension.require().build_info()["toolkit"]
-    print(
-        f"{options.describe_device(device)}, torch {torch.__version__}, CUDA {toolkit}. Microseconds per call."
-    )
+    print(f"Microseconds per call on {options.describe_device(device)}")
+    print(f"with torch {torch.__version__} and kernels compiled by CUDA {toolkit}.")
 
     tables = []
     with torch.cuda.device(device), force_main_loop(arguments.main_loop):

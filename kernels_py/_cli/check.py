@@ -57,7 +57,7 @@ def _cases(device: torch.device) -> Iterator[Case]:
         codes, zeros = draw(16, (k, n)), draw(16, (k // group_size, n))
         scales = 0.5 ** draw(4, 8, zeros.shape).double()
         weights = (codes - zeros.repeat_interleave(group_size, 0)) * scales.repeat_interleave(group_size, 0)
-        packed = [tensor.to(device) for tensor in (_pack(codes), scales.to(scale_dtype), _pack(zeros))]
+        packed = _pack(codes).to(device), scales.to(device, scale_dtype), _pack(zeros).to(device)
         layer = f"K = {k}, N = {n}, group size {group_size}, {name_of(scale_dtype)} scales"
         if dtype == scale_dtype:
             dequantize = functools.partial(awq_ext.dequantize_weights_cuda, *packed, 0, 0, 0, False)

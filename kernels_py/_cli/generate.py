@@ -88,9 +88,8 @@ def _load_packed(arguments: argparse.Namespace, device: torch.device) -> Any:
         raise ValueError(f"no layer of {arguments.model} can be packed: {rule}")
     if report.left_dense:
         _tell(f"Left {len(report.left_dense)} layers dense, such as {report.left_dense[0]}: {rule}.")
-    _tell(
-        f"Packed {report.packed} layers to 4 bits; running in {name_of(dtype)} on {options.describe_device(device)}."
-    )
+    where = options.describe_device(device)
+    _tell(f"Packed {report.packed} layers to 4 bits; running in {name_of(dtype)} on {where}.")
     return model.to(device)
 
 

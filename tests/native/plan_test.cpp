@@ -1,0 +1,86 @@
+// Holds every candidate plan, on a model of each card, to that card's limits.
+#include "matmul/plan.h"
+
+#include <cstdio>
+#include <cstdlib>
+
+using namespace awq;
+
+#define EXPECT(condition)                                                                                 \
+  if (!(condition)) {                                                                                     \
+    std::printf("line %d: %s on sm_%d, M=%d K=%d N=%d G=%d\n", __LINE__, #condition, card.arch, p.m, p.k, \
+                p.n, p.group_size);                                                                       \
+    std::exit(1);                                                                                         \
+  }
+
+namespace {
+
+Device make_card(int arch, int sms, int kib_per_sm, int kib_per_block, int gb_per_s) {
+  Device card{0,       arch, arch == 90, arch >= 90, arch >= 90, sms, kib_per_sm * 1024, kib_per_block * 1024,
+              gb_per_s};
+  for (int blocks = 1; card.has_clusters && blocks <= kMaxBlocksPerSm; ++blocks) {
+    for (int size = 1; size <= kMaxClusterSize; ++size)
+      card.clusters[blocks][size] = sms / 16 * (16 * blocks / size);
+  }
+  return card;
+}
+
+MainLoop expected_loop(const Problem& p, const Device& card) {
+  if ((p.group_size % 32 && p.group_size != p.k) || (p.dtype == DType::kBFloat16 && card.arch == 75))
+    return MainLoop::kSimt;
+  return card.arch == 90 && p.n % 32 == 0 ? MainLoop::kWgmma : MainLoop::kMma;
+}
+
+void check_valid(const Plan& plan, const Problem& p, const Device& card) {
+  const Tile& tile = plan.tile();
+  const int down = ceil_div(p.m, tile.tokens);
+  EXPECT(plan.tile_tokens <= tile.tokens && down * plan.tile_tokens >= p.m &&
+         (down - 1) * plan.tile_tokens < p.m);
+  EXPECT(plan.tiles == down * ceil_div(p.n, tile.columns));
+  EXPECT(plan.blocks == plan.tiles || (tile.loop == MainLoop::kWgmma && plan.splits == 1 && plan.blocks > 0));
+  EXPECT(plan.splits >= 1 && plan.splits <= ceil_div(p.k, kStageDepth));
+  EXPECT(!plan.cluster || (card.arch >= 90 && plan.splits > 1 && plan.splits <= 8));
+  EXPECT(!plan.starts_early || (card.arch >= 90 && plan.workspace_floats(p) == 0));
+  EXPECT(plan.workspace_floats(p) * 4 <= 128 << 20);
+  if (tile.loop == MainLoop::kSimt) return;
+  EXPECT(plan.stages >= 2 && plan.stages <= kMaxStages);
+  EXPECT(plan.shared_bytes >= kBarrierBytes + plan.stages * tile.stage_bytes());
+  EXPECT(!plan.cluster || plan.shared_bytes >= kBarrierBytes + tile.inbox_bytes(plan.splits));
+  EXPECT(plan.shared_bytes <= card.shared_bytes_per_block);
+  EXPECT(plan.blocks_per_sm * plan.shared_bytes <= card.shared_bytes_per_sm);
+}
+
+void check_choices(const Problem& p, const Device& card) {
+  const Plan chosen = choose_plan(p, card, {});
+  EXPECT(chosen.tile().loop == expected_loop(p, card));
+  if (p.k >= 4096 && p.n >= 4096)
+    EXPECT(3 * chosen.tiles * chosen.splits >= card.sms);  // the card is not left idle
+  if (p.m == 1 && p.n >= 4096) EXPECT(chosen.tile().tokens <= 16);
+  for (const MainLoop loop : kFastestFirst) {
+    if (obstacle(loop, p, card)) continue;
+    for (const Plan& plan : candidate_plans(p, card, loop)) check_valid(plan, p, card);
+  }
+}
+
+}  // namespace
+
+int main() {
+  const Device cards[] = {make_card(75, 40, 64, 64, 320),     make_card(80, 108, 164, 163, 2039),
+                          make_card(86, 82, 100, 99, 936),    make_card(89, 128, 100, 99, 1008),
+                          make_card(90, 132, 228, 227, 3352), make_card(100, 148, 228, 227, 7680),
+                          make_card(120, 170, 100, 99, 1792)};
+  const int layers[][3] = {{4096, 4096, 128}, {4096, 28672, 128}, {18944, 3584, 32}, {576, 192, 64},
+                           {1000, 8, 1000},   {96, 40, 16},       {1, 8, 1},         {14784, 8192, 64}};
+  int problems = 0;
+  for (const Device& card : cards) {
+    for (const auto& [k, n, group_size] : layers) {
+      for (const int m : {1, 2, 8, 9, 17, 33, 64, 65, 100, 129, 329, 1024, 4097, 100000}) {
+        for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+          check_choices({m, k, n, group_size, dtype, DType::kFloat16}, card);
+          ++problems;
+        }
+      }
+    }
+  }
+  std::printf("%d problems planned\n", problems);
+}

@@ -1,0 +1,74 @@
+"""What the compiler made of the kernels. No GPU is needed."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from kernels_py._build.manifest import source_digest
+from kernels_py._native import extension
+from support import ROOT
+
+pytestmark = pytest.mark.skipif(not extension.is_built, reason="built without a CUDA toolkit")
+
+
+def cuobjdump(*arguments):
+    from_pypi = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
+    path = f"{from_pypi}{os.pathsep}{os.environ['PATH']}"
+    if not shutil.which("cuobjdump", path=path):
+        pytest.skip("needs cuobjdump")
+    command = ["cuobjdump", *arguments, extension.require().__file__]
+    return subprocess.run(
+        command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def architectures():
+    return extension.require().build_info()["architectures"].split(",")
+
+
+def test_was_built_from_this_checkout():
+    assert extension.require().build_info()["source_digest"] == source_digest(ROOT)
+
+
+def test_holds_the_machine_code_that_it_reports():
+    assert set(re.findall(r"sm_\w+", cuobjdump("-lelf"))) == {
+        a for a in architectures() if a.startswith("sm_")
+    }
+
+
+def test_no_kernel_spills_or_uses_local_memory():
+    kernels = re.findall(
+        r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump("-res-usage")
+    )
+    assert any("mma_kernel" in name for name, *_ in kernels)
+    assert [kernel for kernel in kernels if kernel[1:] != ("0", "0")] == []
+
+
+def test_wgmmas_are_not_serialized():
+    """ptxas may silently wait after every wgmma; each step's first should go without."""
+    if "sm_90a" not in architectures():
+        pytest.skip("not compiled for sm_90a")
+    kernels = [text for text in cuobjdump("-sass", "-arch", "sm_90a").split("Function : ") if "HGMMA" in text]
+    assert kernels
+    for text in kernels:
+        wgmmas = re.findall(r"HGMMA[^;]*", text)
+        assert 2 * sum("gsb0" in wgmma for wgmma in wgmmas) == len(wgmmas), text.partition("\n")[0]
+
+
+def test_uses_only_pythons_stable_abi():
+    pytest.importorskip("abi3audit")
+    command = [sys.executable, "-m", "abi3audit", "--strict", "--assume-minimum-abi3", "3.10"]
+    subprocess.run([*command, extension.require().__file__], check=True)
+
+
+@pytest.mark.skipif(not shutil.which("nm"), reason="needs binutils")
+def test_uses_only_torchs_stable_abi_and_no_shared_cuda():
+    needed = subprocess.check_output(["nm", "-DCu", extension.require().__file__], text=True)
+    assert "aoti_torch_" in needed
+    assert re.findall(r" U (?:\S+ )*((?:c10|at|torch)::\S+|cu[A-Z]\w+|cuda\w+)", needed) == []
