@@ -59,12 +59,15 @@ class PackedWeights {
   int k_, n_, group_size_;
 };
 
-// `x` itself if each of its rows is contiguous and aligned to 16 bytes, and otherwise a copy where they are.
+// `x` itself if its rows are whole, aligned 16-byte vectors, and otherwise a copy padded to be so.
 Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope) {
-  const bool rows_aligned = x.size(0) == 1 || (x.stride(0) % 8 == 0 && x.stride(0) >= x.size(1));
-  if (rows_aligned && x.stride(1) == 1 && is_aligned(x.data_ptr())) return x;
-  Tensor copy = scope.empty(x.sizes(), x.scalar_type(), 8);
-  return torch::stable::copy_(copy, x);
+  const int64_t k = x.size(1), padded_k = round_up<int64_t>(k, 8);
+  const bool rows_aligned = is_aligned(x.data_ptr()) && x.stride(0) % 8 == 0 && x.stride(0) >= k;
+  if (k == padded_k && rows_aligned && x.stride(1) == 1) return x;
+  Tensor padded = scope.empty({x.size(0), padded_k}, x.scalar_type());
+  if (k < padded_k) torch::stable::zero_(padded);
+  Tensor rows = torch::stable::narrow(padded, 1, 0, k);
+  return torch::stable::copy_(rows, x);
 }
 
 Tensor awq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& qzeros) {
@@ -87,7 +90,7 @@ Tensor awq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, co
       m, layout.k, layout.n, layout.group_size, engine_dtype(dtype), engine_dtype(scale_dtype)};
   const Plan plan = plan_for(problem, scope.device());
   const Tensor rows = with_aligned_rows(x, scope);
-  Buffers buffers{rows.data_ptr(), m == 1 ? round_up(layout.k, 8) : rows.stride(0), y.data_ptr(), nullptr};
+  Buffers buffers{rows.data_ptr(), rows.stride(0), y.data_ptr(), nullptr};
   std::optional<Tensor> workspace;
   if (const int64_t floats = plan.workspace_floats(problem)) {
     workspace = scope.empty({floats}, ScalarType::Float);

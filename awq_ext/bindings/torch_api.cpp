@@ -30,12 +30,12 @@ Stream current_stream(int index) {
 DeviceScope::DeviceScope(int index)
     : guard_(index), device_(activate_device(index)), stream_(current_stream(index)) {}
 
-Tensor DeviceScope::empty(Sizes sizes, ScalarType dtype, int64_t row_multiple) const {
+Tensor DeviceScope::empty(Sizes sizes, ScalarType dtype) const {
   std::array<int64_t, 4> strides{};
   int64_t stride = 1;
   for (size_t axis = sizes.size(); axis-- > 0;) {
     strides.at(axis) = stride;
-    stride = round_up(stride * std::max<int64_t>(sizes[axis], 1), row_multiple);
+    stride *= std::max<int64_t>(sizes[axis], 1);
   }
   // The stable ABI numbers dtypes for itself; torch::stable::empty would hide that, at a microsecond a call.
   const auto dtype_code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));

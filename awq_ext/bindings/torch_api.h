@@ -23,8 +23,8 @@ class DeviceScope {
   const Device& device() const { return device_; }
   Stream stream() const { return stream_; }
 
-  // From torch's allocator. Rows are padded to a multiple of `row_multiple` elements.
-  Tensor empty(Sizes sizes, ScalarType dtype, int64_t row_multiple = 1) const;
+  // Contiguous, from torch's allocator.
+  Tensor empty(Sizes sizes, ScalarType dtype) const;
 
   // `tensor` itself if it is contiguous and aligned to 16 bytes, and otherwise a copy that is.
   Tensor contiguous_and_aligned(const Tensor& tensor) const;

@@ -5,7 +5,7 @@
 namespace awq {
 
 inline constexpr int kMaxClusterSize = 8;  // the largest that CUDA guarantees
-inline constexpr int kMaxBlocksPerSm = 4;
+inline constexpr int kMaxBlocksPerSm = 3;
 
 // What a plan may rely on: a card, seen through the code that this build holds for it.
 struct Device {

@@ -34,7 +34,7 @@ struct WeightTile<AwqGemm, kWarps> {
       const int rows_left = word < words ? w.k - row - top : 0;
 #pragma unroll
       for (int i = 0; i < kStageDepth; i += 32, from += int64_t{32} * words) {
-        ptx::copy_async(&codes[top + i][swizzle<kWarps>(top, vector)], from, i < rows_left ? 16 : 0);
+        ptx::copy_async(&codes[top + i][swizzle<kWarps>(top, vector)], from, i < rows_left);
       }
     } else {  // rows are aligned to a word only
       const int offset = threadIdx.x % kWords, word = first_word + offset;
@@ -47,7 +47,7 @@ struct WeightTile<AwqGemm, kWarps> {
     if (const int i = threadIdx.x / kWords, offset = threadIdx.x % kWords; i < groups) {
       const int64_t at = int64_t{group + i} * words + first_word + offset;
       const bool valid = int64_t{group + i} * w.group_size < w.k && first_word + offset < words;
-      ptx::copy_async(&scales[i][offset], static_cast<const uint4*>(w.scales) + at, valid ? 16 : 0);
+      ptx::copy_async(&scales[i][offset], static_cast<const uint4*>(w.scales) + at, valid);
       ptx::copy_word_async(&zeros[i][offset], w.zeros + at, valid);
     }
   }

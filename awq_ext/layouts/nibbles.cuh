@@ -21,30 +21,31 @@ AWQ_DEVICE uint32_t biased_nibbles(uint32_t word, int index) {
 }
 
 // Multiplies a pair of small integers by one scale, rounding the exact product once.
-template <class T, class Scale>
-struct Scaler {
-  static_assert(std::is_same_v<T, Scale>);
-  uint32_t scale;
-
-  static AWQ_DEVICE Scaler from(uint32_t scale_twice) { return {scale_twice}; }
-  AWQ_DEVICE uint32_t operator()(uint32_t integers) const { return Pair<T>::mul(integers, scale); }
-};
-
+//
 // An fp16 scale has three bits more than bf16 holds. Those bits times a 4-bit integer fit bf16 exactly, so
 // adding them back in a fused multiply-add still rounds only once.
-template <>
-struct Scaler<BFloat16, Half> {
+template <class T, class Scale>
+struct Scaler {
+  static_assert(std::is_same_v<T, BFloat16> && kIsHalf<Scale>);
   uint32_t head, tail;
 
   static AWQ_DEVICE Scaler from(uint32_t scale_twice) {
-    const float scale = Pair<Half>::low(scale_twice);
+    const float scale = Pair<Scale>::low(scale_twice);
     const uint32_t bits = __float_as_uint(scale);
     const float rest = scale - __uint_as_float(bits & 0xffff0000);
     return {__byte_perm(bits, 0, 0x3232), __byte_perm(__float_as_uint(rest), 0, 0x3232)};
   }
   AWQ_DEVICE uint32_t operator()(uint32_t integers) const {
-    return Pair<BFloat16>::fma(integers, head, Pair<BFloat16>::mul(integers, tail));
+    return Pair<T>::fma(integers, head, Pair<T>::mul(integers, tail));
   }
+};
+
+template <class T>
+struct Scaler<T, T> {
+  uint32_t scale;
+
+  static AWQ_DEVICE Scaler from(uint32_t scale_twice) { return {scale_twice}; }
+  AWQ_DEVICE uint32_t operator()(uint32_t integers) const { return Pair<T>::mul(integers, scale); }
 };
 
 }  // namespace awq

@@ -53,26 +53,19 @@ class Epilogue {
       expected_tokens += min(8, tile_.tokens - patch / C::kWarps * 8);
     }
 
+    if (lane_ == 0) arrived.arrive_expecting(expected_tokens * kWarpColumns * sizeof(float) * splits);
+    __syncwarp();
+
     ptx::cluster_rendezvous();  // the inbox reuses the stages, so everyone must be done with them
 #pragma unroll
     for (int block = 0; block < C::kTokens / 8; ++block) {
-      const Octet octet = gather(sums, block);
+      const auto [v] = gather(sums, block);
       if (token(block) >= tile_.tokens) continue;
-      const int patch = block * C::kWarps + warp_, first = (patch * reciprocal >> 16) * splits,
-                owner = patch - first;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float* v = octet.value + 4 * half;
-        float4* to = &inbox[first + rank][half][lane_];
-        if (owner == rank) {
-          *to = {v[0], v[1], v[2], v[3]};
-        } else {
-          ptx::send(owner, to, {v[0], v[1], v[2], v[3]}, arrived);
-        }
-      }
+      const int patch = block * C::kWarps + warp_;
+      const int first = (patch * reciprocal >> 16) * splits, owner = patch - first;
+      ptx::send(owner, &inbox[first + rank][0][lane_], {v[0], v[1], v[2], v[3]}, arrived);
+      ptx::send(owner, &inbox[first + rank][1][lane_], {v[4], v[5], v[6], v[7]}, arrived);
     }
-    __syncwarp();
-    if (lane_ == 0) arrived.arrive_expecting(expected_tokens * kWarpColumns * sizeof(float) * (splits - 1));
     arrived.wait(0);
 
 #pragma unroll 1
@@ -81,8 +74,8 @@ class Epilogue {
       Octet total{};
 #pragma unroll 4
       for (int sender = 0; sender < splits; ++sender) {
-        const float4 low = inbox[patch - rank + sender][0][lane_],
-                     high = inbox[patch - rank + sender][1][lane_];
+        const auto& sent = inbox[patch - rank + sender];
+        const float4 low = sent[0][lane_], high = sent[1][lane_];
         total += {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
       }
       store(patch / C::kWarps, patch % C::kWarps, total);

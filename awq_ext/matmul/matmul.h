@@ -30,7 +30,7 @@ struct Plan {
   }
 };
 
-// Every pointer, and every row of x, is aligned to 16 bytes.
+// Every pointer is aligned to 16 bytes. So is every row of x, and zeros pad it to a multiple of that.
 struct Buffers {
   const void* x;
   int64_t x_stride;  // in elements

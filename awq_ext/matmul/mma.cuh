@@ -16,12 +16,11 @@ AWQ_DEVICE void copy_activations(Stage<C>& stage, const Problem& p, const Buffer
   constexpr int kVectors = kStageDepth / 8, kTokensPerPass = C::kThreads / kVectors;
   static_assert(C::kTokens % kTokensPerPass == 0);
   const int vector = threadIdx.x % kVectors, top = threadIdx.x / kVectors, k = row + 8 * vector;
-  const int valid_bytes = 2 * max(0, min(8, p.k - k));
   const auto* from = static_cast<const uint16_t*>(buffers.x) + (tile.token + top) * buffers.x_stride + k;
 #pragma unroll
   for (int i = 0; i < C::kTokens; i += kTokensPerPass, from += kTokensPerPass * buffers.x_stride) {
     ptx::copy_async(&stage.x[vector / 8][top + i][swizzle<8>(top, vector % 8)], from,
-                    top + i < tile.tokens ? valid_bytes : 0);
+                    top + i < tile.tokens && k < p.k);
   }
 }
 
@@ -81,7 +80,7 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
       Epilogue<C>::init_barrier(shared.barriers);
-      ptx::publish_barriers();
+      ptx::publish_barriers();  // the main loop's __syncthreads comes before any use
     }
     Weights<C>::prefetch(matmul.weights, range.begin * kStageDepth,
                          min(kPrefetchStages, range.end - range.begin) * kStageDepth, tile.column);

@@ -14,6 +14,7 @@ struct Config {
   static constexpr int kTokens = kTiles[kTileIndex].tokens;
   static constexpr int kColumns = kTiles[kTileIndex].columns;
   static constexpr int kBlocksPerSm = kTiles[kTileIndex].blocks_per_sm;
+  static_assert(kBlocksPerSm <= kMaxBlocksPerSm);
   static constexpr int kStageBytes = kTiles[kTileIndex].stage_bytes();
   static constexpr int kWarps = kColumns / kWarpColumns;
   static constexpr int kThreads = 32 * kWarps;

@@ -41,7 +41,7 @@ struct Tile {
 
 // clang-format off
 inline constexpr Tile kTiles[] = {
-    {MainLoop::kSimt, 1, 256, 4},
+    {MainLoop::kSimt, 1, 256, 3},
     {MainLoop::kSimt, 4, 256, 2},
     {MainLoop::kMma, 8, 128, 3},
     {MainLoop::kMma, 16, 128, 3},

@@ -15,6 +15,17 @@ namespace awq {
 
 inline constexpr int kWarpgroupThreads = 128;
 
+// Registers per thread. Where they are short, the producer's warpgroup hands most of its own to the
+// consumers.
+template <class C>
+struct Registers {
+  static constexpr int kConsumers = C::kThreads / kWarpgroupThreads;
+  static constexpr int kAtLaunch = 65536 / kWarpgroupThreads / (kConsumers + 1) / C::kBlocksPerSm / 8 * 8;
+  static constexpr bool kShort = kAtLaunch < 256;
+  static constexpr int kProducer = 32;
+  static constexpr int kConsumer = (kAtLaunch * (kConsumers + 1) - kProducer) / kConsumers / 8 * 8;
+};
+
 template <class C>
 struct TensorMaps {
   CUtensorMap x;
@@ -67,23 +78,28 @@ AWQ_DEVICE void pin(Sums<C>& sums) {
   for (int i = 0; i < C::kTokens; ++i) ptx::pin(sums.operand[i % 2][i / 2]);
 }
 
-// Starts the wgmmas for the stage's `step`th sixteen rows, and waits for the step before. Letting more steps
-// run makes ptxas serialize them all.
+// Starts the two wgmmas for the stage's `step`th sixteen rows, and waits for all before them. Letting more
+// run makes ptxas serialize every one.
 template <class C>
 AWQ_DEVICE void start_step(Sums<C>& sums, bool add, Operands weights, const Stage<C>& stage, int step) {
+  // One at a time is a little slower, but holds eight registers fewer.
+  constexpr int kTogether = Registers<C>::kConsumer < 128 && C::kTokens >= 32 ? 1 : 2;
   constexpr int kStepsPerPanel = kPanelDepth / 16;
-  const uint64_t x =
-      ptx::swizzled_operand(stage.x, step / kStepsPerPanel * sizeof(stage.x[0]) + step % kStepsPerPanel * 32);
+  const int offset = step / kStepsPerPanel * sizeof(stage.x[0]) + step % kStepsPerPanel * 32;
+  const uint64_t x = ptx::swizzled_operand(stage.x, offset);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) ptx::pin(weights.a[i / 4][i % 4]);
-  ptx::wgmma_fence();
+  for (int first = 0; first < 2; first += kTogether) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    add ? ptx::wgmma<typename C::Value, true>(sums.operand[half], weights.a[half], x)
-        : ptx::wgmma<typename C::Value, false>(sums.operand[half], weights.a[half], x);
+    for (int i = 0; i < 4 * kTogether; ++i) ptx::pin(weights.a[first + i / 4][i % 4]);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int half = first; half < first + kTogether; ++half) {
+      add ? ptx::wgmma<typename C::Value, true>(sums.operand[half], weights.a[half], x)
+          : ptx::wgmma<typename C::Value, false>(sums.operand[half], weights.a[half], x);
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
   }
-  ptx::wgmma_commit();
-  ptx::wgmma_wait<1>();
 }
 
 // kOneGroup: no stage touches two quantization groups. Sharing one tile loop between both cases costs
@@ -176,7 +192,8 @@ class Consumer {
           if (group != groups_.within(index, chunk - 1)) decoder = {stage.weights, group, warp_, lane_};
         }
         start_step(sums, true, decode_and_refill(decoder, packed, stage, step), stage, step);
-        if (step == 0 && index > range_.begin) release(previous);  // its last wgmma has just finished
+        // The last stage is done with after step 0, but a branch there makes ptxas serialize the wgmmas.
+        if (step == 1 && index > range_.begin) release(previous);
       }
       previous = advance();
     } while (++index < range_.end);
@@ -197,13 +214,6 @@ template <class C>
 __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) void wgmma_kernel(
     const __grid_constant__ Matmul<typename C::Layout> matmul, const __grid_constant__ TensorMaps<C> maps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // The producer's warpgroup hands most of its registers to the consumers.
-  constexpr int kConsumers = C::kThreads / kWarpgroupThreads;
-  constexpr int kAtLaunch = 65536 / kWarpgroupThreads / (kConsumers + 1) / C::kBlocksPerSm / 8 * 8;
-  constexpr bool kRebalance = kAtLaunch < 256;
-  constexpr int kPerProducer = 32;
-  constexpr int kPerConsumer = (kAtLaunch * (kConsumers + 1) - kPerProducer) / kConsumers / 8 * 8;
-
   const auto shared = SharedMemory<C>::get();
   const int warp = warp_index();
   if (threadIdx.x == 0) {
@@ -216,10 +226,10 @@ __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) v
   }
   __syncthreads();
   if (warp >= C::kWarps) {
-    if constexpr (kRebalance) ptx::shrink_registers<kPerProducer>();
+    if constexpr (Registers<C>::kShort) ptx::shrink_registers<Registers<C>::kProducer>();
     if (warp == C::kWarps && ptx::elect_one()) produce<C>(matmul, maps, shared);
   } else {
-    if constexpr (kRebalance) ptx::grow_registers<kPerConsumer>();
+    if constexpr (Registers<C>::kShort) ptx::grow_registers<Registers<C>::kConsumer>();
     if (groups_per_stage(matmul.problem) == 1) {
       Consumer<C, true>(matmul, shared, warp).run();
     } else {

@@ -5,18 +5,14 @@
 
 namespace awq::ptx {
 
-// Copies the first `valid_bytes` (an even number) and fills the rest with zeros.
-AWQ_DEVICE void copy_async(uint4* to, const void* from, int valid_bytes) {
+// Unless `valid`, these read nothing and write zeros.
+AWQ_DEVICE void copy_async(uint4* to, const void* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(valid_bytes)
+               "r"(valid ? 16 : 0)
                : "memory");
 #else
-  *to = valid_bytes == 16 ? *static_cast<const uint4*>(from) : uint4{};
-  if (valid_bytes < 16) {
-#pragma unroll 1
-    for (int i = 0; i < valid_bytes; ++i) reinterpret_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
-  }
+  *to = valid ? *static_cast<const uint4*>(from) : uint4{};
 #endif
 }
 

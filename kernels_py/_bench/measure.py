@@ -1,6 +1,7 @@
 """The benchmark's measurements, on the current GPU. Every time is in microseconds."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -14,13 +15,15 @@ WRONG_ERROR = 0.02
 CHECKED_ROWS = 64
 
 
-def matmul_us(contender: Contender, layer: Layer) -> list[float | None]:
-    """For each of the layer's numbers of rows. Raises if a result is wrong."""
+def matmul_timer(contender: Contender, layer: Layer) -> Callable[[int], float | None]:
+    """Prepares the weights, and returns what times M rows on them. That raises if a result is wrong."""
     weights, bind = contender.prepare(layer)
     copies = timing.copies_past_l2(sum(tensor.nbytes for tensor in weights))
     matmuls = [bind(*(tensor.clone() for tensor in weights)) for _ in range(copies)]
 
-    def measure(m: int) -> float:
+    def measure(m: int) -> float | None:
+        if m > contender.most_rows:
+            return None
         x = torch.randn(m, layer.k, dtype=contender.dtype, device="cuda")
         sample = slice(None, None, max(1, m // CHECKED_ROWS))
         expected = x[sample].float() @ layer.dense
@@ -29,7 +32,7 @@ def matmul_us(contender: Contender, layer: Layer) -> list[float | None]:
             raise RuntimeError(f"wrong result at M = {m}: relative error {error:.2g}")
         return timing.device_us([functools.partial(matmul, x) for matmul in matmuls])
 
-    return [measure(m) if m <= contender.most_rows else None for m in layer.rows]
+    return measure
 
 
 def read_floor_us(layer: Layer) -> float:

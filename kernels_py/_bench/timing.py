@@ -14,7 +14,7 @@ L2_MULTIPLE = 8
 MOST_COPIES = 512
 SHORTEST_GRAPH_MS = 0.6  # makes the gap between two replays negligible
 BUDGET_MS = 30
-REST_SECONDS = 0.03  # a card under unbroken load lowers its clock
+REST_SECONDS = 0.1  # a card under unbroken load lowers its clock
 
 
 def copies_past_l2(nbytes: int) -> int:

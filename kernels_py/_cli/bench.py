@@ -1,8 +1,9 @@
 """Time the matmul against fp16 cuBLAS, the read floor and the 4-bit peers that are installed."""
 
 import argparse
+import contextlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -62,18 +63,33 @@ def _peers(names: Sequence[str] | None) -> dict[str, Contender]:
     return {name: PEERS[name] for name in names}
 
 
-def _report_layer(layer: Layer, contenders: Mapping[str, Contender]) -> Table:
-    table: dict[str, Sequence[float | None]] = {
-        "read floor": [measure.read_floor_us(layer)] * len(layer.rows)
-    }
+@contextlib.contextmanager
+def _reporting_a_peers_failure(name: str, layer: Layer) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if name not in PEERS:
+            raise
+        print(f"{name} failed on {layer.k}x{layer.n}: {error!r}", file=sys.stderr)
+
+
+def _time_matmuls(layer: Layer, contenders: Mapping[str, Contender]) -> Table:
+    timers = {}
     for name, contender in contenders.items():
-        try:
-            table[name] = measure.matmul_us(contender, layer)
-        except Exception as error:
-            if name not in PEERS:
-                raise
-            print(f"{name} failed on {layer.k}x{layer.n}: {error!r}", file=sys.stderr)
-            table[name] = [None] * len(layer.rows)
+        with _reporting_a_peers_failure(name, layer):
+            timers[name] = measure.matmul_timer(contender, layer)
+    table: dict[str, list[float | None]] = {name: [None] * len(layer.rows) for name in contenders}
+    # All take their turn at one M before the next: a large M slows the clock for whatever follows it.
+    for column, m in enumerate(layer.rows):
+        for name, timer in timers.items():
+            with _reporting_a_peers_failure(name, layer):
+                table[name][column] = timer(m)
+    return table
+
+
+def _report_layer(layer: Layer, contenders: Mapping[str, Contender]) -> Table:
+    floor = [measure.read_floor_us(layer)] * len(layer.rows)
+    table = {"read floor": floor, **_time_matmuls(layer, contenders)}
     print("\n" + format_table(f"{layer.k}x{layer.n}, group {layer.group_size}", layer.rows, table))
     dequantize, copy = measure.dequantize_and_copy_gb_per_s(layer)
     ours, dense = measure.eager_host_us(layer)

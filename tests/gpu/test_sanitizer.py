@@ -8,14 +8,15 @@ import pytest
 from support import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]
+SUMMARIES = {
+    "memcheck": "SUMMARY: 0 errors",
+    "racecheck": "SUMMARY: 0 hazards displayed (0 errors, 0 warnings)",
+}
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
-@pytest.mark.parametrize(
-    ("tool", "clean"),
-    [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed (0 errors, 0 warnings)")],
-)
-def test_sweep_is_clean(tool, clean):
+@pytest.mark.parametrize("tool", SUMMARIES)
+def test_sweep_is_clean(tool):
     sweep = ROOT / "tests" / "gpu" / "sanitizer_sweep.py"
     # Without the caching allocator, each tensor's end is an allocation's end.
     environment = os.environ | {
@@ -34,4 +35,4 @@ def test_sweep_is_clean(tool, clean):
     print(result.stdout, result.stderr)
     assert result.returncode == 0
     assert "matmuls matched" in result.stdout
-    assert f" {clean}" in result.stdout
+    assert SUMMARIES[tool] in result.stdout

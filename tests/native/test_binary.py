@@ -51,14 +51,13 @@ def test_no_kernel_spills_or_uses_local_memory():
 
 
 def test_wgmmas_are_not_serialized():
-    """ptxas may silently wait after every wgmma; each step's first should go without."""
+    """ptxas may silently drain after every wgmma; the source does so once a stage at most."""
     if "sm_90a" not in architectures():
         pytest.skip("not compiled for sm_90a")
     kernels = [text for text in cuobjdump("-sass", "-arch", "sm_90a").split("Function : ") if "HGMMA" in text]
     assert kernels
     for text in kernels:
-        wgmmas = re.findall(r"HGMMA[^;]*", text)
-        assert 2 * sum("gsb0" in wgmma for wgmma in wgmmas) == len(wgmmas), text.partition("\n")[0]
+        assert 8 * text.count("DEPBAR.LE gsb0, 0x0") <= text.count("HGMMA"), text.partition("\n")[0]
 
 
 def test_uses_only_pythons_stable_abi():
