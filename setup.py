@@ -28,10 +28,7 @@ def cuda_extensions(cuda: toolkit.Toolkit) -> dict[str, Any]:
             [f"{manifest.FOLDER}/{source}" for source in sources],
             include_dirs=[str(ROOT / manifest.FOLDER)],
             library_dirs=list(cuda.library_dirs),
-            extra_compile_args={
-                "cxx": flags.host_flags(targets, cuda.version, manifest.source_digest(ROOT)),
-                "nvcc": flags.device_flags(targets),
-            },
+            extra_compile_args=flags.compile_flags(targets, cuda.version, manifest.source_digest(ROOT)),
             extra_link_args=list(flags.LINK_FLAGS),
             py_limited_api=True,
         )

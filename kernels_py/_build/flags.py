@@ -61,18 +61,18 @@ def describe(targets: Iterable[Target]) -> str:
     return ",".join(target.name for target in targets)
 
 
-def device_flags(targets: Iterable[Target]) -> list[str]:
+def compile_flags(targets: Collection[Target], toolkit_version: str, source_digest: str) -> dict[str, list[str]]:
+    # nvcc gets the digest so that a changed header changes its command: under a CPU-only torch, ninja is
+    # not told which headers a .cu file includes, and would keep the stale object.
+    digest = f"-DAWQ_SOURCE_DIGEST={source_digest}"
     gencode = [f"-gencode=arch={t.name.replace('sm_', 'compute_')},code={t.name}" for t in targets]
-    return ["-O3", "-std=c++17", "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all", *gencode]
-
-
-def host_flags(targets: Iterable[Target], toolkit_version: str, source_digest: str) -> list[str]:
-    return [
+    device = ["-O3", "-std=c++17", "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all", *gencode]
+    host = [
         "-O2",
         "-g0",
         "-fvisibility=hidden",
         "-DTORCH_TARGET_VERSION=0x020a000000000000",  # the stable ABI of torch 2.10
         f"-DAWQ_TOOLKIT={toolkit_version}",
         f"-DAWQ_ARCHITECTURES={describe(targets)}",
-        f"-DAWQ_SOURCE_DIGEST={source_digest}",
     ]
+    return {"cxx": [*host, digest], "nvcc": [*device, digest]}

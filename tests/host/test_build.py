@@ -54,10 +54,15 @@ def test_bad_architecture_lists(arch_list, message):
         flags.parse_targets(arch_list, CUDA_13)
 
 
+def test_a_changed_source_changes_both_compilers_commands():
+    before, after = (flags.compile_flags([], "13.0", digest) for digest in "ab")
+    assert before["nvcc"] != after["nvcc"]
+    assert before["cxx"] != after["cxx"]
+
+
 def test_gencode_flags():
-    gencode = [
-        flag for flag in flags.device_flags(flags.parse_targets("9.0+PTX", CUDA_13)) if "gencode" in flag
-    ]
+    nvcc = flags.compile_flags(flags.parse_targets("9.0+PTX", CUDA_13), "13.0", "a")["nvcc"]
+    gencode = [flag for flag in nvcc if "gencode" in flag]
     assert gencode == ["-gencode=arch=compute_90a,code=sm_90a", "-gencode=arch=compute_90,code=compute_90"]
 
 
