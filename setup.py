@@ -51,7 +51,9 @@ if not cuda:
     print("autoawq-kernels: no CUDA toolkit found, so this build has no GPU kernels and runs on the CPU only")
 
 setup(
-    version=version.full_version(cuda, os.environ, for_sdist="sdist" in sys.argv),
+    version=version.full_version(
+        cuda, os.environ, is_sdist="sdist" in sys.argv or (ROOT / "PKG-INFO").exists()
+    ),
     packages=find_packages(include=["kernels_py*"]),
     package_dir={"": "modules", "kernels_py": "kernels_py"},
     package_data={"kernels_py": ["py.typed"]},

@@ -27,6 +27,10 @@ def expect_shape(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
 
 
 def expect_same_device(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    """Also refuses None, which the dispatcher lets through."""
+    for label, value in (other_name, other), (name, tensor):
+        if value is None:
+            reject(label, "a tensor", None)
     if tensor.device != other.device:
         reject(name, f"the device of {other_name} ({other.device})", tensor.device)
 

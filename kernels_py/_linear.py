@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from kernels_py import _ops
-from kernels_py._arguments import reject, resolve_group_size
+from kernels_py._arguments import FLOAT_DTYPES, reject, resolve_group_size
 from kernels_py._awq_gemm import pack
 from kernels_py._quantize import quantize
 
@@ -27,8 +27,8 @@ class _MatmulWithInputGradient(torch.autograd.Function):
 class QuantLinear(nn.Module):
     """y = x @ W + bias, for float16 or bfloat16 x of shape [..., in_features].
 
-    Its state dict is that of an AWQ GEMM checkpoint's layer. `dtype` is the bias's: scales are float16, and
-    stay so when the module is cast. The weights are frozen; gradients flow to x.
+    Its state dict is that of an AWQ GEMM checkpoint's layer. `dtype` is the bias's. Scales keep their own
+    dtype when the module is cast. The weights are frozen; gradients flow to x.
     """
 
     qweight: torch.Tensor
@@ -71,7 +71,7 @@ class QuantLinear(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             reject("x", f"shape [..., {self.in_features}]", list(x.shape))
-        if x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type):
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         needs_gradient = x.requires_grad and torch.is_grad_enabled()
         matmul = _MatmulWithInputGradient.apply if needs_gradient else _ops.awq_gemm
@@ -87,10 +87,19 @@ class QuantLinear(nn.Module):
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantLinear":
-        # Casts skip integer tensors, so as one the scales follow device moves and keep their bits.
-        dtype, self.scales = self.scales.dtype, self.scales.view(torch.int16)
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            self.scales = self.scales.view(dtype)
+        def keeping_the_scales_bits(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            return (
+                tensor.to(result.device) if tensor is self.scales and result.dtype != tensor.dtype else result
+            )
+
+        super()._apply(keeping_the_scales_bits, recurse)
         return self
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        scales = state_dict.get(f"{prefix}scales")
+        if isinstance(scales, torch.Tensor) and scales.dtype in FLOAT_DTYPES:
+            self.scales = self.scales.to(scales.dtype)  # or loading would round them
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

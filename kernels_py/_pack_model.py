@@ -11,18 +11,25 @@ from kernels_py._linear import QuantLinear
 
 class Report(NamedTuple):
     packed: int
-    left_dense: list[str]
+    left_dense: dict[str, str]  # name to reason
 
 
 def pack_model(model: PreTrainedModel, group_size: int) -> Report:
     """Packs, in place, every layer that the format can hold. The output head stays dense."""
     head = model.get_output_embeddings()
-    names = [name for name, m in model.named_modules() if type(m) in (nn.Linear, Conv1D) and m is not head]
-    left_dense = []
+    names = [
+        name for name, m in model.named_modules() if isinstance(m, (nn.Linear, Conv1D)) and m is not head
+    ]
+    left_dense = {}
     for name in names:
-        linear = _as_linear(model.get_submodule(name))
-        if linear.out_features % 8 != 0 or linear.in_features % group_size != 0:
-            left_dense.append(name)
+        layer = model.get_submodule(name)
+        linear = _as_linear(layer)
+        if type(layer) not in (nn.Linear, Conv1D):
+            left_dense[name] = f"{type(layer).__name__} may compute more than a matmul"
+        elif linear.in_features % group_size != 0:
+            left_dense[name] = f"K = {linear.in_features} is not a multiple of the group size, {group_size}"
+        elif linear.out_features % 8 != 0:
+            left_dense[name] = f"N = {linear.out_features} is not a multiple of 8"
         else:
             model.set_submodule(name, QuantLinear.from_linear(linear, group_size=group_size))
     return Report(len(names) - len(left_dense), left_dense)

@@ -29,17 +29,18 @@ def quantize(
         got = f"{name_of(weight.dtype)} {list(weight.shape)}"
         reject("weight", "a floating-point matrix [K, N] with K > 0", got)
     if scale_dtype not in FLOAT_DTYPES:
-        reject("scale_dtype", "float16 or bfloat16", name_of(scale_dtype))
+        reject("scale_dtype", "torch.float16 or torch.bfloat16", repr(scale_dtype))
     groups = weight.float().unflatten(0, (-1, resolve_group_size(group_size, weight.shape[0])))
     low, high = groups.amin(1).clamp(max=0), groups.amax(1).clamp(min=0)
     if not (low.isfinite() & high.isfinite()).all():
         reject("weight", "finite values", "NaN or infinity")
 
     scales = _round_up((high - low) / MAX_CODE, scale_dtype)
-    if not scales.isfinite().all():
-        reject("weight", f"a range that {name_of(scale_dtype)} scales can hold", float((high - low).max()))
     step = torch.where(scales == 0, 1.0, scales.float())
     zeros = (-low / step).round()
+    extremes = torch.maximum(zeros, ((high / step).round() + zeros).clamp(max=MAX_CODE) - zeros) * step
+    if not extremes.to(scale_dtype).isfinite().all():
+        reject("weight", f"values that round within {name_of(scale_dtype)}", float(groups.abs().max()))
     codes = (groups / step[:, None]).round_().add_(zeros[:, None]).clamp_(0, MAX_CODE).flatten(0, 1)
     return Quantized(
         codes.to(torch.uint8).contiguous(), scales.contiguous(), zeros.to(torch.uint8).contiguous()

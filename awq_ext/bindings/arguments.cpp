@@ -11,6 +11,10 @@ std::string device_of(const Tensor& tensor) {
   return tensor.is_cpu() ? "cpu" : "another kind of device";
 }
 
+void expect_tensor(const char* name, const Tensor& tensor) {
+  if (!tensor.defined()) reject(name, "a tensor", "None");
+}
+
 }  // namespace
 
 std::string name_of(ScalarType dtype) {
@@ -53,6 +57,8 @@ void expect_shape(const char* name, const Tensor& tensor, Sizes sizes) {
 }
 
 void expect_same_device(const char* name, const Tensor& tensor, const char* other_name, const Tensor& other) {
+  expect_tensor(other_name, other);
+  expect_tensor(name, tensor);
   if (tensor.is_cuda() && other.is_cuda() && tensor.get_device_index() == other.get_device_index()) return;
   if (tensor.is_cpu() && other.is_cpu()) return;
   reject(name, std::string("the device of ") + other_name + " (" + device_of(other) + ")", device_of(tensor));

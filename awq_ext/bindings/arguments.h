@@ -19,6 +19,7 @@ std::string to_string(Sizes sizes);
 
 void expect_dtype(const char* name, const Tensor& tensor, std::initializer_list<ScalarType> allowed);
 void expect_shape(const char* name, const Tensor& tensor, Sizes sizes);
+// Also refuses None, which the dispatcher lets through.
 void expect_same_device(const char* name, const Tensor& tensor, const char* other_name, const Tensor& other);
 int checked_extent(const char* name, int64_t extent);
 

@@ -12,7 +12,7 @@ struct Extent {
 };
 
 // Describes a row-major matrix of 16-bit elements, to be copied in boxes. A swizzled box is 64 or 128 bytes
-// wide, and lands with each row's 16-byte vectors permuted as `swizzle` in matmul/stage.cuh says.
+// wide, and lands with each row's 16-byte vectors permuted as `swizzle` in layouts/weight_tile.cuh says.
 inline CUtensorMap make_tensor_map(const void* base, Extent matrix, int64_t row_stride, Extent box,
                                    bool swizzled) {
   static const auto encode = [] {  // looked up at run time, so that the library loads without a driver

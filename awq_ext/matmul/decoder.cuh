@@ -1,10 +1,8 @@
 // From packed weights to A operands. Scales are applied in one of two places:
 //
-// - To the weights, which are then exactly the dequantized ones. This costs the same for any number of
-// tokens.
-// - To each group's fp32 sums. This is cheaper while there are fewer sums than weights, and costs a second
-// set
-//   of accumulators.
+// - To the weights, which are then exactly the dequantized ones. The cost does not grow with the tokens.
+// - To each group's fp32 sums. This is cheaper while there are fewer sums than weights, but it takes a
+//   second set of accumulators.
 #pragma once
 
 #include "layouts/nibbles.cuh"

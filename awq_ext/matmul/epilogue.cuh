@@ -14,7 +14,7 @@ class Epilogue {
   AWQ_DEVICE Epilogue(const Matmul<typename C::Layout>& matmul, Placement tile, int warp, int lane)
       : matmul_(matmul), tile_(tile), warp_(warp), lane_(lane) {}
 
-  static AWQ_DEVICE void init_barrier(Barriers& barriers) { barriers.inbox.init(C::kWarps); }
+  static AWQ_DEVICE void init_barrier(Barriers& barriers) { barriers.inbox.init(C::kThreads); }
 
   AWQ_DEVICE void finish(Sums<C>& sums, const SharedMemory<C>& shared) const {
 #if __CUDA_ARCH__ >= 900
@@ -53,9 +53,6 @@ class Epilogue {
       expected_tokens += min(8, tile_.tokens - patch / C::kWarps * 8);
     }
 
-    if (lane_ == 0) arrived.arrive_expecting(expected_tokens * kWarpColumns * sizeof(float) * splits);
-    __syncwarp();
-
     ptx::cluster_rendezvous();  // the inbox reuses the stages, so everyone must be done with them
 #pragma unroll
     for (int block = 0; block < C::kTokens / 8; ++block) {
@@ -63,9 +60,17 @@ class Epilogue {
       if (token(block) >= tile_.tokens) continue;
       const int patch = block * C::kWarps + warp_;
       const int first = (patch * reciprocal >> 16) * splits, owner = patch - first;
-      ptx::send(owner, &inbox[first + rank][0][lane_], {v[0], v[1], v[2], v[3]}, arrived);
-      ptx::send(owner, &inbox[first + rank][1][lane_], {v[4], v[5], v[6], v[7]}, arrived);
+      auto& place = inbox[first + rank];
+      const float4 low{v[0], v[1], v[2], v[3]}, high{v[4], v[5], v[6], v[7]};
+      if (owner == rank) {
+        place[0][lane_] = low, place[1][lane_] = high;
+      } else {
+        ptx::send(owner, &place[0][lane_], low, arrived);
+        ptx::send(owner, &place[1][lane_], high, arrived);
+      }
     }
+    // Each lane publishes its own stores, and expects one column's worth of what its warp will add up.
+    arrived.arrive_expecting(expected_tokens * sizeof(float) * (splits - 1));
     arrived.wait(0);
 
 #pragma unroll 1

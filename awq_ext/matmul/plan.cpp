@@ -62,7 +62,7 @@ const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
   if (p.dtype == DType::kBFloat16 && device.arch < 80)
     return "bfloat16 tensor cores need a card and code of compute capability 8.0 or later";
   if (p.group_size % kChunkDepth != 0 && p.group_size != p.k) return "the group size is not a multiple of 32";
-  if (p.k > kMaxTensorCoreDepth) return "K is above 2^20";
+  if (p.k > kMaxTensorCoreDepth) return "K is above 2^17";
   if (loop == MainLoop::kWgmma && p.n % 32 != 0) return "N is not a multiple of 32";
   return nullptr;
 }

@@ -12,7 +12,8 @@ enum class MainLoop { kSimt, kMma, kWgmma };
 inline constexpr int kStageDepth = 128;
 inline constexpr int kChunkDepth = 32;
 inline constexpr int kChunksPerStage = kStageDepth / kChunkDepth;
-inline constexpr int kMaxTensorCoreDepth = 1 << 20;
+// Tensor cores truncate as they add, and over a longer K the bias would pass the promised error.
+inline constexpr int kMaxTensorCoreDepth = 1 << 17;
 inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxMmaStages = 5;
 // Stages of weights asked of L2 while the previous kernel still runs. More measured slower.

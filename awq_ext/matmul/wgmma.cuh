@@ -82,24 +82,19 @@ AWQ_DEVICE void pin(Sums<C>& sums) {
 // run makes ptxas serialize every one.
 template <class C>
 AWQ_DEVICE void start_step(Sums<C>& sums, bool add, Operands weights, const Stage<C>& stage, int step) {
-  // One at a time is a little slower, but holds eight registers fewer.
-  constexpr int kTogether = Registers<C>::kConsumer < 128 && C::kTokens >= 32 ? 1 : 2;
   constexpr int kStepsPerPanel = kPanelDepth / 16;
   const int offset = step / kStepsPerPanel * sizeof(stage.x[0]) + step % kStepsPerPanel * 32;
   const uint64_t x = ptx::swizzled_operand(stage.x, offset);
 #pragma unroll
-  for (int first = 0; first < 2; first += kTogether) {
+  for (int i = 0; i < 8; ++i) ptx::pin(weights.a[i / 4][i % 4]);
+  ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4 * kTogether; ++i) ptx::pin(weights.a[first + i / 4][i % 4]);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int half = first; half < first + kTogether; ++half) {
-      add ? ptx::wgmma<typename C::Value, true>(sums.operand[half], weights.a[half], x)
-          : ptx::wgmma<typename C::Value, false>(sums.operand[half], weights.a[half], x);
-    }
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<1>();
+  for (int half = 0; half < 2; ++half) {
+    add ? ptx::wgmma<typename C::Value, true>(sums.operand[half], weights.a[half], x)
+        : ptx::wgmma<typename C::Value, false>(sums.operand[half], weights.a[half], x);
   }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<1>();
 }
 
 // kOneGroup: no stage touches two quantization groups. Sharing one tile loop between both cases costs

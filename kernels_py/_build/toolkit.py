@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+OLDEST_VERSION = (12, 8)
 SYSTEM_PREFIX = Path("/usr/local")
 
 
@@ -72,8 +73,14 @@ def find(environ: Mapping[str, str], prefix: Path = SYSTEM_PREFIX) -> Toolkit | 
     wanted = parse_version(environ["CUDA_VERSION"]) if environ.get("CUDA_VERSION") else None
     found = [inspect(nvcc) for nvcc in compilers(environ, wanted, prefix)]
     matching = [toolkit for toolkit in found if wanted in (None, toolkit.version)]
+    usable = [toolkit for toolkit in matching if tuple(map(int, toolkit.version.split("."))) >= OLDEST_VERSION]
+    if usable:
+        return usable[0]
     if matching:
-        return matching[0]
+        raise BuildError(
+            f"the kernels need CUDA 12.8 or later, but the toolkit in {matching[0].home} is "
+            f"{matching[0].version}; point CUDA_HOME at a newer one"
+        )
     if found:
         raise BuildError(
             f"CUDA_VERSION asks for {wanted}, but the toolkit in {found[0].home} is {found[0].version}; "

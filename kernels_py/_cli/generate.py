@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,30 +34,48 @@ def run(arguments: argparse.Namespace) -> int:
         raise RuntimeError("this command needs transformers: pip install 'transformers>=5'")
     if arguments.group_size <= 0 and arguments.group_size != -1:
         reject("--group-size", "a positive number or -1", arguments.group_size)
+    device = _device(arguments.device)
+    if arguments.main_loop and device.type != "cuda":
+        raise ValueError("--main-loop chooses among GPU kernels, but the model would run on the CPU")
+    if arguments.model.startswith(("/", ".", "~")) and not Path(arguments.model).is_dir():
+        raise ValueError(f"--model: {arguments.model} is not a folder")
     import transformers
 
-    device = _device(arguments.device)
     model = _load_packed(arguments, device)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": arguments.prompt}]
-        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    else:
-        inputs = tokenizer(arguments.prompt, return_tensors="pt", return_token_type_ids=False)
+    inputs = _encode(arguments, tokenizer).to(device)
     prompt_length = inputs["input_ids"].shape[1]
-    if prompt_length == 0:
-        reject("--prompt", "some text", repr(arguments.prompt))
+    length = prompt_length + arguments.max_new_tokens
+    if length > (limit := getattr(model.config, "max_position_embeddings", length)):
+        raise ValueError(f"the prompt and --max-new-tokens come to {length} tokens; the model holds {limit}")
 
     start = time.perf_counter()
     with force_main_loop(arguments.main_loop):
-        tokens = model.generate(
-            **inputs.to(device),
-            max_new_tokens=arguments.max_new_tokens,
-            do_sample=False,
-            streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-        )
+        try:
+            tokens = model.generate(
+                **inputs,
+                max_new_tokens=arguments.max_new_tokens,
+                do_sample=False,
+                streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+            )
+        except AttributeError as error:
+            if "QuantLinear" not in str(error):
+                raise
+            raise ValueError(
+                f"{type(model).__name__} reads its layers' dense weights itself: {error}"
+            ) from error
     _tell(f"{tokens.shape[1] - prompt_length} tokens in {time.perf_counter() - start:.1f} s")
     return 0
+
+
+def _encode(arguments: argparse.Namespace, tokenizer: Any) -> Any:
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": arguments.prompt}]
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    inputs = tokenizer(arguments.prompt, return_tensors="pt", return_token_type_ids=False)
+    if inputs["input_ids"].numel() == 0:
+        raise ValueError(f"{arguments.model} has no tokenizer, or it finds no token in {arguments.prompt!r}")
+    return inputs
 
 
 def _device(name: str | None) -> torch.device:
@@ -71,6 +90,7 @@ def _device(name: str | None) -> torch.device:
 
 def _load_packed(arguments: argparse.Namespace, device: torch.device) -> Any:
     import transformers
+    from safetensors import SafetensorError
 
     from kernels_py._pack_model import pack_model
 
@@ -79,15 +99,18 @@ def _load_packed(arguments: argparse.Namespace, device: torch.device) -> Any:
         raise ValueError(f"{arguments.model} is already quantized; this command packs a dense model")
     own_dtype = torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
     dtype = options.DTYPES.get(arguments.dtype, own_dtype)
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=dtype, use_safetensors=True, trust_remote_code=False
-    )
+    try:
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            arguments.model, dtype=dtype, use_safetensors=True, trust_remote_code=False
+        )
+    except SafetensorError as error:
+        raise ValueError(f"the weights of {arguments.model} are damaged: {error}") from error
     report = pack_model(model, arguments.group_size)
-    rule = f"K must be a multiple of the group size ({arguments.group_size}), and N of 8"
-    if report.packed == 0:
-        raise ValueError(f"no layer of {arguments.model} can be packed: {rule}")
     if report.left_dense:
-        _tell(f"Left {len(report.left_dense)} layers dense, such as {report.left_dense[0]}: {rule}.")
+        name, reason = next(iter(report.left_dense.items()))
+        _tell(f"Left {len(report.left_dense)} layers dense, such as {name}: {reason}.")
+    if report.packed == 0:
+        raise ValueError(f"no layer of {arguments.model} can be packed")
     where = options.describe_device(device)
     _tell(f"Packed {report.packed} layers to 4 bits; running in {name_of(dtype)} on {where}.")
     return model.to(device)

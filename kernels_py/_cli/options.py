@@ -40,6 +40,8 @@ def add_main_loop(parser: argparse.ArgumentParser) -> None:
 
 
 def choose_device(name: str | None) -> torch.device:
+    if name is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise ValueError(f"--device: expected cpu, cuda or cuda:N, got {name!r}")
     device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type != "cuda":
         return device

@@ -5,12 +5,14 @@ import torch
 from kernels_py._plans import overriding
 from support import DTYPES, GPU_PATHS, Layer, dequantize, every_plan, gemm
 
-# M, K, N, group size, and the splits to run. The first laps the ring of stages; the others are ragged.
+# M, K, N, group size, and the splits to run. The first laps the ring of stages, and in the last a
+# block walks over several tiles.
 CASES = [
     (35, 1280, 288, 128, (1, 3)),
     (131, 320, 96, 64, (1, 2)),
     (3, 77, 40, 77, (1,)),
     (5, 160, 72, 32, (2,)),
+    (2120, 128, 32, 128, (1,)),
 ]
 
 

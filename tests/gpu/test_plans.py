@@ -3,7 +3,16 @@ import torch
 
 from kernels_py import force_main_loop
 from kernels_py._plans import Problem
-from support import FP16, Layer, assert_same, each_dtype, each_gpu_route, every_plan, poison_next_output
+from support import (
+    FP16,
+    Layer,
+    assert_same,
+    each_dtype,
+    each_gpu_route,
+    every_plan,
+    poison_next_output,
+    relative_error,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -43,6 +52,18 @@ def test_more_tiles_than_the_card_holds(route, group_size):
 )
 def test_ragged_layers_stay_on_tensor_cores(shape):
     assert all(Problem(torch.device("cuda"), m, *shape).plan().loop != "simt" for m in (1, 17, 333))
+
+
+@each_gpu_route
+@pytest.mark.parametrize("k", [2**17, 2**20])
+def test_the_longest_sums_keep_their_accuracy_on_every_plan(route, k):
+    layer = Layer(k, 64, 128, "cuda")
+    x = layer.normal(128)
+    exact = x.double() @ layer.dense
+    with route.taken_by(layer, FP16):
+        for plan in every_plan(layer, len(x), FP16, route.override):
+            if plan.splits == 1:
+                assert relative_error(layer(x), exact) <= 6e-4, plan
 
 
 def test_forcing_picks_the_kernel_that_runs():

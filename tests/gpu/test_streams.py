@@ -40,8 +40,9 @@ def test_a_kernel_that_starts_early_waits_for_its_inputs(route, m):
 
     def chain(between):
         y, results = x, []
-        for _ in range(8):
-            y = between(gemm(y, qweight, small, qzeros))
+        for _ in range(4):
+            for _ in range(2):
+                y = between(gemm(y, qweight, small, qzeros))
             results += [y, between(gemm(x, qweight, y[:1], qzeros[:1]))]
         return results
 

@@ -101,6 +101,14 @@ def test_no_toolkit_is_an_error_only_when_one_is_asked_for(tmp_path):
             toolkit.find(environ, tmp_path)
 
 
+def test_an_old_toolkit_is_passed_over_or_refused(tmp_path):
+    on_path = {"PATH": str(fake_toolkit(tmp_path / "old", 11, 8).home / "bin")}
+    with pytest.raises(BuildError, match=r"need CUDA 12\.8 or later, but the toolkit in .* is 11\.8"):
+        toolkit.find(on_path, tmp_path)
+    new = fake_toolkit(tmp_path / "cuda", 13, 0)
+    assert toolkit.find(on_path, tmp_path) == new
+
+
 def test_an_nvcc_that_fails_is_quoted():
     with pytest.raises(BuildError, match="gcc: No such file"):
         toolkit.parse_toolkit("gcc: No such file or directory", "")
@@ -111,7 +119,7 @@ def test_versions():
     assert version.full_version(cuda, {}) == "0.1.0+cu128"
     assert version.full_version(cuda, {"PYPI_BUILD": "0"}) == "0.1.0+cu128"
     assert version.full_version(cuda, {"PYPI_BUILD": "1"}) == "0.1.0"
-    assert version.full_version(cuda, {}, for_sdist=True) == "0.1.0"
+    assert version.full_version(cuda, {}, is_sdist=True) == "0.1.0"
     assert version.full_version(None, {}) == "0.1.0+cpu"
 
 

@@ -85,7 +85,9 @@ def test_quantize_uses_all_sixteen_levels():
         (torch.ones(8), 8, "a floating-point matrix"),
         (torch.ones(8, 8).int(), 8, "a floating-point matrix"),
         (torch.tensor([[1.0], [float("nan")]]), 2, "finite values"),
-        (torch.full((8, 8), 1e7), 8, "a range that float16 scales can hold"),
+        (torch.full((8, 8), 1e7), 8, "values that round within float16"),
+        (torch.full((8, 8), 65504.0), 8, "values that round within float16"),
+        (torch.full((8, 8), -2e5), 8, "values that round within float16"),
     ],
 )
 def test_quantize_refuses(weight, group_size, message):

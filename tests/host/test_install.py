@@ -12,6 +12,7 @@ from support import ROOT
 
 def test_the_installed_python_is_this_checkouts():
     installed = Path(kernels_py.__file__).parent
+    assert installed != ROOT / "kernels_py", "the checkout hides the installed package; use scripts/test"
     for source in (ROOT / "kernels_py").rglob("*.py"):
         assert (installed / source.relative_to(ROOT / "kernels_py")).read_text() == source.read_text(), source
     assert Path(awq_ext.__file__).read_text() == (ROOT / "modules" / "awq_ext.py").read_text()

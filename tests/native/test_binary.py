@@ -50,14 +50,31 @@ def test_no_kernel_spills_or_uses_local_memory():
     assert [kernel for kernel in kernels if kernel[1:] != ("0", "0")] == []
 
 
-def test_wgmmas_are_not_serialized():
-    """ptxas may silently drain after every wgmma; the source does so once a stage at most."""
+@pytest.fixture(scope="module")
+def wgmma_kernels():
     if "sm_90a" not in architectures():
         pytest.skip("not compiled for sm_90a")
-    kernels = [text for text in cuobjdump("-sass", "-arch", "sm_90a").split("Function : ") if "HGMMA" in text]
+    functions = cuobjdump("-sass", "-arch", "sm_90a").split("Function : ")
+    kernels = {text.split()[0]: text for text in functions if "HGMMA" in text}
     assert kernels
-    for text in kernels:
-        assert 8 * text.count("DEPBAR.LE gsb0, 0x0") <= text.count("HGMMA"), text.partition("\n")[0]
+    return kernels
+
+
+def test_consumers_ask_only_for_registers_that_the_launch_has(wgmma_kernels):
+    """With fewer at launch than the source assumes, setmaxnreg would wait for ever."""
+    at_launch = dict(re.findall(r"Function (\S+):\s+REG:(\d+)", cuobjdump("-res-usage", "-arch", "sm_90a")))
+    requests = {
+        (int(at_launch[name]), int(asked, 16))
+        for name, text in wgmma_kernels.items()
+        for asked in re.findall(r"USETMAXREG.TRY_ALLOC\S* \w+, (\w+)", text)
+    }
+    assert requests == {(80, 104), (80, 128), (128, 224), (168, 232)}
+
+
+def test_wgmmas_are_not_serialized(wgmma_kernels):
+    """ptxas may silently drain after every wgmma; the source does so once a stage at most."""
+    for name, text in wgmma_kernels.items():
+        assert 0 < 8 * text.count("DEPBAR.LE gsb0, 0x0") <= text.count("HGMMA"), name
 
 
 def test_uses_only_pythons_stable_abi():

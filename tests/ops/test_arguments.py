@@ -67,6 +67,10 @@ def test_the_split_hint_changes_nothing(device, hint):
 
 
 BAD = [
+    *[
+        (name, lambda _: None, f"{name}: expected a tensor, got None")
+        for name in ("x", "qweight", "scales", "qzeros")
+    ],
     ("x", lambda t: t.float(), "x: expected float16 or bfloat16, got float32"),
     ("x", lambda t: t[:, :96], "x: expected shape [M, 128], got [3, 96]"),
     ("x", lambda t: t[0], "x: expected shape [M, 128], got [128]"),

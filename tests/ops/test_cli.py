@@ -68,7 +68,9 @@ def test_check_fails_when_the_extension_does_not_load(cli, monkeypatch):
     ("arguments", "message"),
     [
         (["check", "--device", "cuda:99"], "--device cuda:99: torch"),
-        (["check", "--device", "gpu"], "gpu"),
+        (["check", "--device", "xpu"], "expected cpu, cuda or cuda:N, got 'xpu'"),
+        (["generate", "--model", "./no such folder"], "is not a folder"),
+        (["generate", "--device", "cpu", "--main-loop", "mma"], "would run on the CPU"),
         (["info", "--group-size", "100"], "divisor of K = 4096"),
         (["bench", "--device", "cpu"], "needs a CUDA GPU"),
         (["generate", "--group-size", "0"], "--group-size: expected a positive number or -1"),
@@ -103,31 +105,42 @@ def test_bench_times_every_contender(cli):
 def test_generate_streams_text_through_the_op(cli, device, smollm2, monkeypatch):
     calls, op = [], _ops.awq_gemm
     monkeypatch.setattr(_ops, "awq_gemm", lambda x, *packed: (calls.append(x.device.type), op(x, *packed))[1])
-    prompt = "Repeat this word: banana"
+    prompt = "What is the capital of France?"
     status, out, err = cli(
         "generate", "--model", smollm2, "--device", device, "--prompt", prompt, "--max-new-tokens", 8
     )
     assert status == 0
     assert "Packed 210 layers" in err
     assert calls == [device.type] * 210 * int(re.search(r"(\d+) tokens in", err)[1])
-    assert len(re.findall(r"[A-Za-z]{2,}", out)) >= 1
+    assert "France" in out
 
 
-def test_generate_refuses_what_it_cannot_pack(cli, tmp_path):
+def test_generate_names_what_is_wrong_with_a_folder(cli, tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    GPT2LMHeadModel(GPT2Config(n_embd=24, n_layer=1, n_head=2, vocab_size=32)).save_pretrained(tmp_path)
-    status, _, err = cli("generate", "--model", tmp_path)
-    assert status == 1
-    assert "K must be a multiple of the group size (64)" in err
+    def refusal(*arguments):
+        status, _, err = cli("generate", "--model", tmp_path, "--device", "cpu", *arguments)
+        assert status == 1
+        return err
 
-    config = tmp_path / "config.json"
+    GPT2LMHeadModel(GPT2Config(n_embd=24, n_layer=1, n_head=2, vocab_size=32)).save_pretrained(tmp_path)
+    assert "K = 24 is not a multiple of the group size, 64" in refusal()
+    assert "has no tokenizer" in refusal("--group-size", 8)
+
+    weights, config = tmp_path / "model.safetensors", tmp_path / "config.json"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "are damaged" in refusal()
     config.write_text(
         json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "awq"}})
     )
-    status, _, err = cli("generate", "--model", tmp_path)
+    assert "already quantized" in refusal()
+
+
+@pytest.mark.model
+def test_generate_refuses_more_tokens_than_the_model_holds(cli, smollm2):
+    status, _, err = cli("generate", "--model", smollm2, "--device", "cpu", "--max-new-tokens", 9000)
     assert status == 1
-    assert "already quantized" in err
+    assert "the model holds 8192" in err
 
 
 def test_gpt2s_transposed_layers_are_packed():
@@ -138,5 +151,5 @@ def test_gpt2s_transposed_layers_are_packed():
     model = GPT2LMHeadModel(GPT2Config(n_embd=64, n_layer=1, n_head=2, vocab_size=32)).half()
     x = torch.randn(3, 64).half()
     before = model.transformer.h[0].attn.c_proj(x).detach().float()
-    assert pack_model(model, 32) == (4, [])
+    assert pack_model(model, 32) == (4, {})
     assert (model.transformer.h[0].attn.c_proj(x) - before).norm() < 0.15 * before.norm()

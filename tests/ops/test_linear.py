@@ -48,9 +48,10 @@ def test_the_gradient_reaches_x(device, dtype):
     assert relative_error(x.grad, gradient.double() @ layer.dense.T) < torch.finfo(dtype).eps
 
 
-def test_autocast_narrows_float32_input(device):
+@pytest.mark.parametrize("dtype", [torch.float32, FP16], ids=str)
+def test_autocast_sets_the_dtype(device, dtype):
     layer, linear = exact_linear(device, BF16)
-    x = layer.small_integers(3, torch.float32)
+    x = layer.small_integers(3, dtype)
     with torch.autocast(device.type, BF16):
         assert_same(linear(x), layer.expected(x.to(BF16)) + linear.bias)
 
@@ -59,6 +60,21 @@ def test_compiles_as_one_graph(device):
     layer, linear = exact_linear(device)
     x = layer.small_integers(3)
     assert_same(torch.compile(linear, fullgraph=True, backend="aot_eager")(x), linear(x))
+
+
+def test_a_move_that_changes_nothing_keeps_the_buffers():
+    linear = QuantLinear(128, 8)
+    scales = linear.scales
+    with torch.inference_mode():
+        linear.to("cpu")
+    assert linear.scales is scales
+
+
+def test_bf16_scales_load_unrounded():
+    layer, linear = Layer(128, 64, 32, "cpu", BF16), QuantLinear(128, 64, False, group_size=32)
+    tiny = layer.packed._replace(scales=layer.scales * 2**-20)
+    linear.load_state_dict(tiny._asdict())
+    assert_same(linear.scales, tiny.scales)
 
 
 def test_refusals():

@@ -30,7 +30,7 @@ def test_smollm2_agrees_with_its_dequantized_twin(device, dtype, smollm2):
     from kernels_py._pack_model import pack_model
 
     model = AutoModelForCausalLM.from_pretrained(smollm2, dtype=dtype).to(device)
-    assert pack_model(model, 64) == (30 * 7, [])
+    assert pack_model(model, 64) == (30 * 7, {})
     text = pydoc_data.topics.topics["objects"]
     length = 768 if device.type == "cuda" else 256
     tokens = (
@@ -44,5 +44,8 @@ def test_smollm2_agrees_with_its_dequantized_twin(device, dtype, smollm2):
     print(f"perplexity {perplexities[0]:.3f}, dense {perplexities[1]:.3f}; hidden error {hidden_error:.2%}")
     assert perplexities[1] < 60  # a model with scrambled weights is in the thousands
     assert perplexities[0] == pytest.approx(perplexities[1], rel=0.005)
+    cache = model(tokens[:, :-1]).past_key_values
+    decoded = model(tokens[:, -1:], past_key_values=cache, output_hidden_states=True).hidden_states[-1]
+    assert relative_error(decoded, dense.hidden_states[-1][:, -1:]) < (0.01 if dtype == FP16 else 0.08)
     if dtype == FP16:  # bf16's own rounding, over 30 layers, is more than this
         assert hidden_error < 0.01
