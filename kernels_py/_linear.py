@@ -89,9 +89,8 @@ class QuantLinear(nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantLinear":
         def keeping_the_scales_bits(tensor: torch.Tensor) -> torch.Tensor:
             result = fn(tensor)
-            return (
-                tensor.to(result.device) if tensor is self.scales and result.dtype != tensor.dtype else result
-            )
+            is_cast = tensor is self.scales and result.dtype != tensor.dtype
+            return tensor.to(result.device) if is_cast else result
 
         super()._apply(keeping_the_scales_bits, recurse)
         return self

@@ -31,6 +31,7 @@ StageTimes stage_times(MainLoop loop) {
   }
 }
 
+// Microseconds, unless noted.
 constexpr double kPerWave = 1.06;
 constexpr double kPerStoredOutput = 0.040 / 1024;
 constexpr double kPerExchangedOutput = 0.118 / 1024;
@@ -38,7 +39,8 @@ constexpr double kClusterMeeting = 0.61;
 constexpr double kSecondKernel = 0.46;
 constexpr double kPerWorkspaceFloat = 1.6e-6;
 constexpr double kColdStart = 1.55;
-constexpr double kCrowding = 0.59;  // blocks
+constexpr double kCrowding = 0.59;       // blocks
+constexpr double kBytesPerWeight = 0.4;  // under the true half, because the soft maximum adds to it
 
 // How many tiles run at once with so many blocks on each SM.
 int capacity(const Plan& plan, const Device& device, int blocks_per_sm) {
@@ -70,7 +72,7 @@ double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
   const bool crowded = overlaps && (last_load > 1 || (plan.cluster && plan.splits % 2 == 1));
 
   const double compute = full_waves * wave(plan.blocks_per_sm) + wave(last_load + (crowded ? kCrowding : 0));
-  const double memory = 0.4 * p.k * p.n / (1e3 * device.memory_gb_per_s);
+  const double memory = kBytesPerWeight * p.k * p.n / (1e3 * device.memory_gb_per_s);
   const double workspace =
       plan.workspace_floats(p) ? kSecondKernel + kPerWorkspaceFloat * plan.workspace_floats(p) : 0;
   // A soft maximum, since the two never overlap perfectly.

@@ -75,8 +75,8 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
     const auto shared = SharedMemory<C>::get();
     const Placement tile = place_tile<C>(p, matmul.plan, blockIdx.x);
     const StageRange range = StageRange::of_block(p);
-    const int warp = warp_index(), lane = lane_index(), stages = matmul.plan.stages,
-              group_rows = groups_per_stage(p);
+    const int warp = warp_index(), lane = lane_index();
+    const int stages = matmul.plan.stages, group_rows = groups_per_stage(p);
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
       Epilogue<C>::init_barrier(shared.barriers);

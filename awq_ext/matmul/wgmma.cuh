@@ -15,8 +15,7 @@ namespace awq {
 
 inline constexpr int kWarpgroupThreads = 128;
 
-// Registers per thread. Where they are short, the producer's warpgroup hands most of its own to the
-// consumers.
+// Registers per thread. Where they are short, the producer's warpgroup gives most of its own away.
 template <class C>
 struct Registers {
   static constexpr int kConsumers = C::kThreads / kWarpgroupThreads;
