@@ -1,24 +1,27 @@
-"""Packing, layers and tools around the 4-bit kernels. Only the names in __all__ are public."""
+"""Packing, layers and tools around the quantized kernels. Only the names in __all__ are public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["QuantLinear", "force_main_loop", "pack", "quantize", "unpack"]
+__all__ = ["QuantLinear", "convert", "force_main_loop", "pack", "pack_exl2", "quantize", "unpack"]
 
 if TYPE_CHECKING:
-    from kernels_py._awq_gemm import pack, unpack
+    from kernels_py._convert import convert, pack, unpack
     from kernels_py._linear import QuantLinear
+    from kernels_py._pack_exl2 import pack_exl2
     from kernels_py._plans import force_main_loop
     from kernels_py._quantize import quantize
 
 # Imported on first use, so that setup.py can read _build before torch or any extension exists.
 _HOMES = {
     "QuantLinear": "_linear",
+    "convert": "_convert",
     "force_main_loop": "_plans",
-    "pack": "_awq_gemm",
+    "pack": "_convert",
+    "pack_exl2": "_pack_exl2",
     "quantize": "_quantize",
-    "unpack": "_awq_gemm",
+    "unpack": "_convert",
 }
 
 

@@ -35,6 +35,50 @@ def expect_same_device(name: str, tensor: torch.Tensor, other_name: str, other: 
         reject(name, f"the device of {other_name} ({other.device})", tensor.device)
 
 
+def expect_width(x: torch.Tensor, k: int) -> None:
+    if x is None:
+        reject("x", "a tensor", None)
+    if x.dim() != 2 or x.shape[1] != k:
+        reject("x", f"shape [M, {k}]", list(x.shape))
+
+
+def expect_scales_for(x: torch.Tensor, name: str, dtype: torch.dtype) -> None:
+    """bfloat16 scales need not fit the range of float16."""
+    if x.dtype == torch.float16 and dtype != torch.float16:
+        reject(name, "float16 when x is float16", name_of(dtype))
+
+
+def is_absent(tensor: torch.Tensor | None) -> bool:
+    """ExLlama's interfaces pass a meta tensor for an argument that is not there."""
+    return tensor is None or (isinstance(tensor, torch.Tensor) and tensor.is_meta)
+
+
+def expect_present(**tensors: torch.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            reject(name, "a tensor", None if tensor is None else type(tensor).__name__)
+        if tensor.is_meta:
+            reject(name, "a tensor with data", "a meta tensor")
+
+
+def read_indices(name: str, tensor: torch.Tensor, length: int) -> torch.Tensor:
+    """A vector of indices from any device as int64 on the CPU. int16 ones are unsigned."""
+    expect_present(**{name: tensor})
+    expect_dtype(name, tensor, [torch.int16, torch.int32, torch.int64])
+    expect_shape(name, tensor, [length])
+    indices = tensor.cpu().long()
+    return indices & 0xFFFF if tensor.dtype == torch.int16 else indices
+
+
+def read_permutation(name: str, tensor: torch.Tensor, length: int) -> torch.Tensor:
+    indices = read_indices(name, tensor, length)
+    every = torch.arange(length, device="cpu")
+    if not torch.equal(indices.sort().values, every):
+        missing = every[~torch.isin(every, indices)]
+        reject(name, f"a permutation of 0 to {length - 1}", f"indices without {int(missing[0])}")
+    return indices
+
+
 def count_groups(scales: torch.Tensor, k: int, rank: int) -> int:
     """The number of quantization groups that the shape of `scales` implies."""
     groups = scales.shape[-2] if scales.dim() == rank else 0

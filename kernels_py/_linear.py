@@ -8,7 +8,7 @@ from torch import nn
 
 from kernels_py import _ops
 from kernels_py._arguments import FLOAT_DTYPES, reject, resolve_group_size
-from kernels_py._awq_gemm import pack
+from kernels_py._convert import pack
 from kernels_py._quantize import quantize
 
 

@@ -4,24 +4,39 @@ The schemas live here and not in C++, so that a build without kernels has them t
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from kernels_py import _reference
-from kernels_py._arguments import FLOAT_DTYPES, expect_dtype, expect_same_device, name_of, reject
-from kernels_py._awq_gemm import check_packed
-from kernels_py._native import extension
+from kernels_py._arguments import (
+    FLOAT_DTYPES,
+    expect_dtype,
+    expect_same_device,
+    expect_scales_for,
+    expect_shape,
+    expect_width,
+    reject,
+)
+from kernels_py._formats import awq_gemm as gemm
+from kernels_py._formats import awq_gemv as gemv
+from kernels_py._formats import awq_gemv_fast as gemv_fast
+from kernels_py._formats import exl2, gptq
+from kernels_py._formats.common import Slabs
+from kernels_py._native import extension_of_layout
 
-Op = Callable[..., torch.Tensor]
+Result = TypeVar("Result", Tensor, None)
 
 _library = torch.library.Library("awq_kernels", "DEF")
 
 
-def _define(schema: str, check_and_allocate: Op, fill: Op) -> Op:
-    name = schema.partition("(")[0]
+def _define(
+    schema: str, layout: str, check_and_allocate: Callable[..., Result], fill: Callable[..., Result]
+) -> Callable[..., Result]:
+    name, extension = schema.partition("(")[0], extension_of_layout[layout]
 
-    def plain(*arguments: Any) -> torch.Tensor:
+    def plain(*arguments: Any) -> Result:
         return fill(check_and_allocate(*arguments), *arguments)
 
     _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
@@ -30,35 +45,141 @@ def _define(schema: str, check_and_allocate: Op, fill: Op) -> Op:
     if extension.module is None:  # or CUDA tensors would silently take the slow path
         _library.impl(name, lambda *_: extension.require(), "CUDA")
     torch.library.register_fake(f"awq_kernels::{name}", check_and_allocate, lib=_library)
-    op: Op = getattr(torch.ops.awq_kernels, name).default
+    op: Callable[..., Result] = getattr(torch.ops.awq_kernels, name).default
     return op
 
 
-def _gemm_output(
-    x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor
-) -> torch.Tensor:
-    check_packed(qweight, scales, qzeros, allow_experts=False)
+def _multiplying_by(slabs: Callable[..., Slabs]) -> Callable[..., Tensor]:
+    return lambda y, x, *packed: _reference.matmul(y, x, slabs(*packed))
+
+
+def _check_x(x: Tensor, qweight: Tensor, scales: Tensor) -> None:
     expect_same_device("x", x, "qweight", qweight)
     expect_dtype("x", x, FLOAT_DTYPES)
-    if x.dtype == torch.float16 and scales.dtype != x.dtype:
-        reject("scales", "float16 when x is float16", name_of(scales.dtype))
-    if x.dim() != 2 or x.shape[1] != qweight.shape[0]:
-        reject("x", f"shape [M, {qweight.shape[0]}]", list(x.shape))
+    expect_scales_for(x, "scales", scales.dtype)
+
+
+def _check_out(out: Tensor, x: Tensor, n: int) -> None:
+    if x.dim() != 2:
+        reject("x", "shape [M, K]", list(x.shape))
+    expect_same_device("out", out, "x", x)
+    expect_dtype("out", out, [x.dtype])
+    expect_shape("out", out, [x.shape[0], n])
+
+
+def _gemm_output(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
+    gemm.check(qweight, scales, qzeros, allow_experts=False)
+    _check_x(x, qweight, scales)
+    expect_width(x, qweight.shape[0])
     return x.new_empty(x.shape[0], scales.shape[1])
 
 
-def _dequantize_output(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor) -> torch.Tensor:
-    check_packed(qweight, scales, qzeros, allow_experts=True)
+def _dequantize_output(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
+    gemm.check(qweight, scales, qzeros, allow_experts=True)
     return scales.new_empty(*qweight.shape[:-1], scales.shape[-1])
+
+
+def _dequantize(dense: Tensor, *packed: Tensor) -> Tensor:
+    return _reference.dequantize(dense, gemm.slabs(*packed))
+
+
+def _gemv_output(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int) -> Tensor:
+    gemv.check(qweight, scales, qzeros, group_size)
+    _check_x(x, qweight, scales)
+    expect_width(x, 8 * qweight.shape[1])
+    return x.new_empty(x.shape[0], qweight.shape[0])
+
+
+def _gemv_fast_output(
+    x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int | None
+) -> Tensor:
+    gemv_fast.check(qweight, scales, qzeros, group_size)
+    _check_x(x, qweight, scales)
+    expect_width(x, qweight.shape[1])
+    return x.new_empty(x.shape[0], scales.shape[1])
+
+
+def _check_gptq(
+    x: Tensor,
+    qweight: Tensor,
+    scales: Tensor,
+    qzeros: Tensor,
+    group_size: int,
+    sources: Tensor | None,
+    out: Tensor,
+) -> None:
+    gptq.check(qweight, scales, qzeros, group_size)
+    _check_x(x, qweight, scales)
+    if sources is None:
+        expect_width(x, 8 * qweight.shape[0])
+    else:
+        expect_same_device("sources", sources, "qweight", qweight)
+        expect_dtype("sources", sources, [torch.int32])
+        expect_shape("sources", sources, [8 * qweight.shape[0]])
+    _check_out(out, x, qweight.shape[1])
+
+
+def _fill_gptq(_: None, x: Tensor, *arguments: Any) -> None:
+    *packed, sources, out = arguments
+    _reference.matmul(out, x, gptq.slabs(*packed), sources)
+
+
+def _check_exl2(
+    x: Tensor,
+    q_weight: Tensor,
+    q_scale: Tensor,
+    chunks: Tensor,
+    sources: Tensor,
+    bits: int,
+    group_size: int,
+    out: Tensor,
+) -> None:
+    exl2.check(q_weight, q_scale, chunks, sources, bits, group_size)
+    expect_same_device("x", x, "q_weight", q_weight)
+    expect_dtype("x", x, FLOAT_DTYPES)
+    _check_out(out, x, q_weight.shape[1])
+
+
+def _fill_exl2(_: None, x: Tensor, *arguments: Any) -> None:
+    *packed, sources, _bits, _group_size, out = arguments
+    _reference.matmul(out, x, exl2.slabs(*packed), sources)
 
 
 awq_gemm = _define(
     "awq_gemm(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros) -> Tensor",
+    "gemm",
     _gemm_output,
-    _reference.awq_gemm,
+    _multiplying_by(gemm.slabs),
 )
 awq_dequantize = _define(
     "awq_dequantize(Tensor qweight, Tensor scales, Tensor qzeros) -> Tensor",
+    "gemm",
     _dequantize_output,
-    _reference.awq_dequantize,
+    _dequantize,
+)
+awq_gemv = _define(
+    "awq_gemv(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, int group_size) -> Tensor",
+    "gemv",
+    _gemv_output,
+    _multiplying_by(gemv.slabs),
+)
+awq_gemv_fast = _define(
+    "awq_gemv_fast(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, int? group_size) -> Tensor",
+    "gemv_fast",
+    _gemv_fast_output,
+    _multiplying_by(gemv_fast.slabs),
+)
+gptq_gemm = _define(
+    "gptq_gemm(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, int group_size, Tensor? sources, "
+    "Tensor(a!) out) -> ()",
+    "gptq",
+    _check_gptq,
+    _fill_gptq,
+)
+exl2_gemm = _define(
+    "exl2_gemm(Tensor x, Tensor q_weight, Tensor q_scale, Tensor chunks, Tensor sources, int bits, "
+    "int group_size, Tensor(a!) out) -> ()",
+    "exl2",
+    _check_exl2,
+    _fill_exl2,
 )

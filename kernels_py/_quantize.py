@@ -25,9 +25,7 @@ def quantize(
 
     Returns (codes, scales, zeros). No weight moves by more than half its group's scale, and 0 stays 0.
     """
-    if weight.dim() != 2 or weight.shape[0] == 0 or not weight.is_floating_point():
-        got = f"{name_of(weight.dtype)} {list(weight.shape)}"
-        reject("weight", "a floating-point matrix [K, N] with K > 0", got)
+    expect_dense_matrix(weight)
     if scale_dtype not in FLOAT_DTYPES:
         reject("scale_dtype", "torch.float16 or torch.bfloat16", repr(scale_dtype))
     groups = weight.float().unflatten(0, (-1, resolve_group_size(group_size, weight.shape[0])))
@@ -35,7 +33,7 @@ def quantize(
     if not (low.isfinite() & high.isfinite()).all():
         reject("weight", "finite values", "NaN or infinity")
 
-    scales = _round_up((high - low) / MAX_CODE, scale_dtype)
+    scales = round_up((high - low) / MAX_CODE, scale_dtype)
     step = torch.where(scales == 0, 1.0, scales.float())
     zeros = (-low / step).round()
     extremes = torch.maximum(zeros, ((high / step).round() + zeros).clamp(max=MAX_CODE) - zeros) * step
@@ -47,7 +45,13 @@ def quantize(
     )
 
 
-def _round_up(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def expect_dense_matrix(weight: torch.Tensor) -> None:
+    if weight.dim() != 2 or weight.shape[0] == 0 or not weight.is_floating_point():
+        got = f"{name_of(weight.dtype)} {list(weight.shape)}"
+        reject("weight", "a floating-point matrix [K, N] with K > 0", got)
+
+
+def round_up(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A scale rounded down would leave the group's extremes out of reach."""
     nearest = values.to(dtype)
     return (nearest.view(torch.int16) + (nearest < values)).view(dtype)

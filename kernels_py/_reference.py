@@ -1,43 +1,37 @@
-"""The ops in plain PyTorch, for every device but CUDA. Arguments have been checked."""
-
-from collections.abc import Iterator
+"""Any layout's product in plain PyTorch, for every device but CUDA. Arguments have been checked."""
 
 import torch
 
-from kernels_py._awq_gemm import unpack_words
-
-# Weights expanded at a time: bounds the extra memory, and keeps the passes over them in cache.
-SLAB_WEIGHTS = 1 << 20
-
-
-def _slabs(
-    qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor
-) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Runs of columns of W in float32, which holds them exactly."""
-    rows = max(1, qweight.shape[:-1].numel())
-    step = max(16, SLAB_WEIGHTS // (8 * rows))
-    for start in range(0, qweight.shape[-1], step):
-        words, columns = slice(start, start + step), slice(8 * start, 8 * (start + step))
-        codes = unpack_words(qweight[..., words]).unflatten(-2, (scales.shape[-2], -1))
-        codes -= unpack_words(qzeros[..., words]).unsqueeze(-2)
-        yield columns, codes.float().mul_(scales[..., None, columns].float()).flatten(-3, -2)
+from kernels_py._formats.common import Slabs
 
 
 @torch.no_grad()
-def awq_dequantize(
-    dense: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor
-) -> torch.Tensor:
-    for columns, weights in _slabs(qweight, scales, qzeros):
+def dequantize(dense: torch.Tensor, slabs: Slabs) -> torch.Tensor:
+    for columns, weights in slabs:
         dense[..., columns] = weights
     return dense
 
 
 @torch.no_grad()
-def awq_gemm(
-    y: torch.Tensor, x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor
+def matmul(
+    y: torch.Tensor, x: torch.Tensor, slabs: Slabs, sources: torch.Tensor | None = None
 ) -> torch.Tensor:
-    wide = x.float().contiguous()
+    """Row j of the weights meets column `sources[j]` of x, or zero if there is no such column."""
+    wide = x.float().contiguous()  # a copy, so y may be x
+    if sources is not None:
+        width = x.shape[1]
+        wide = torch.nn.functional.pad(wide, (0, 1)).index_select(1, _or_past_the_end(sources, width))
     with torch.autocast(x.device.type, enabled=False):  # it would round the weights to 16 bits
-        for columns, weights in _slabs(qweight, scales, qzeros):
+        for columns, weights in slabs:
             y[:, columns] = wide @ weights
     return y
+
+
+def positions(sources: torch.Tensor, k: int) -> torch.Tensor:
+    """The inverse of `sources`: for each of the K columns of x, the row of the weights that it meets."""
+    rows = torch.arange(len(sources), device=sources.device)
+    return rows.new_zeros(k + 1).scatter_(0, _or_past_the_end(sources, k), rows)[:k]
+
+
+def _or_past_the_end(sources: torch.Tensor, k: int) -> torch.Tensor:
+    return torch.where((sources >= 0) & (sources < k), sources, k).long()

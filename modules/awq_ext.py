@@ -1,11 +1,12 @@
-"""4-bit matmul and dequantization on the AWQ GEMM layout (docs/api.md)."""
+"""4-bit matmuls on the AWQ GEMM and GEMV layouts, and dequantization (docs/api.md)."""
 
 import torch
 
 from kernels_py._ops import awq_dequantize as _dequantize
 from kernels_py._ops import awq_gemm as _gemm
+from kernels_py._ops import awq_gemv as _gemv
 
-__all__ = ["dequantize_weights_cuda", "gemm_forward_cuda"]
+__all__ = ["dequantize_weights_cuda", "gemm_forward_cuda", "gemmv2_forward_cuda", "gemv_forward_cuda"]
 
 
 def gemm_forward_cuda(
@@ -31,3 +32,23 @@ def dequantize_weights_cuda(
     """
     dense = _dequantize(qweight, scales, qzeros)
     return dense.squeeze(0) if dense.dim() == 3 else dense
+
+
+def gemv_forward_cuda(
+    x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, group_size: int, /
+) -> torch.Tensor:
+    """x [M, K] @ W [K, N] on the GEMV layout, for any M."""
+    return _gemv(x, qweight, scales, qzeros, group_size)
+
+
+def gemmv2_forward_cuda(
+    x: torch.Tensor,
+    qweight: torch.Tensor,
+    scales: torch.Tensor,
+    qzeros: torch.Tensor,
+    group_size: int,
+    split_k_iters: int,
+    /,
+) -> torch.Tensor:
+    """The same as `gemv_forward_cuda`, layout included. `split_k_iters` is ignored."""
+    return _gemv(x, qweight, scales, qzeros, group_size)

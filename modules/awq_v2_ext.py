@@ -1,0 +1,45 @@
+"""4-bit matmuls on the AWQ GEMV-fast layout (docs/api.md). GPUs need compute capability 8.0 or later."""
+
+import torch
+
+from kernels_py._arguments import reject as _reject
+from kernels_py._ops import awq_gemv_fast as _gemv_fast
+
+__all__ = ["gemm_forward_cuda_prefill", "gemv_forward_cuda_decode"]
+
+
+def gemv_forward_cuda_decode(
+    x: torch.Tensor,
+    qweight: torch.Tensor,
+    scales: torch.Tensor,
+    qzeros: torch.Tensor,
+    m: int,
+    n: int,
+    k: int,
+    group_size: int,
+    /,
+) -> torch.Tensor:
+    """x [..., K] @ W [K, N], for any number of rows. `m`, `n` and `k` must agree with the tensors."""
+    rows = _as_rows(x, qweight)
+    if rows.shape != (m, k) or n != 4 * qweight.shape[0]:
+        _reject("m, n, k", f"{rows.shape[0]}, {4 * qweight.shape[0]}, {rows.shape[1]}", f"{m}, {n}, {k}")
+    return _gemv_fast(rows, qweight, scales, qzeros, group_size).view(*x.shape[:-1], n)
+
+
+def gemm_forward_cuda_prefill(
+    x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, /
+) -> torch.Tensor:
+    """x [..., K] @ W [K, N]. The group size comes from the shapes, or else from the scales' padding."""
+    y = _gemv_fast(_as_rows(x, qweight), qweight, scales, qzeros, None)
+    return y.view(*x.shape[:-1], y.shape[1])
+
+
+def _as_rows(x: torch.Tensor, qweight: torch.Tensor) -> torch.Tensor:
+    if x is None or qweight is None:
+        _reject("x" if x is None else "qweight", "a tensor", None)
+    shape = qweight.shape
+    if len(shape) != 2 or shape[1] == 0 or shape[1] % 64 != 0:
+        _reject("qweight", "shape [N/4, K] with K a positive multiple of 64", list(shape))
+    if x.dim() == 0 or x.shape[-1] != shape[1]:
+        _reject("x", f"shape [..., {shape[1]}]", list(x.shape))
+    return x.reshape(-1, shape[1])
