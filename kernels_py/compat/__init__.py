@@ -1,0 +1,1 @@
+"""Other projects' interfaces over these kernels (docs/compat.md)."""
