@@ -9,28 +9,24 @@ from typing import NamedTuple
 
 import torch
 
-import awq_ext
-from kernels_py._awq_gemm import pack
+from kernels_py._arguments import FLOAT_DTYPES
+from kernels_py._bench.samples import SAMPLES, Gemm, Matmul, Sample, Weights
 
 
-class Layer:
+class Layer(Weights):
     """Random 4-bit weights on the current GPU, and the numbers of rows that will be timed on them."""
 
     def __init__(self, k: int, n: int, group_size: int, rows: Sequence[int]) -> None:
-        self.k, self.n, self.group_size, self.rows = k, n, group_size, rows
-        self.codes = torch.randint(16, (k, n), dtype=torch.uint8, device="cuda")
-        self.zeros = torch.randint(16, (k // group_size, n), dtype=torch.uint8, device="cuda")
-        self.scales = torch.empty_like(self.zeros, dtype=torch.float16).uniform_(0.002, 0.006)
-        self.packed = pack(self.codes, self.scales, self.zeros)
-        centred = self.codes.view(-1, group_size, n).float().sub_(self.zeros[:, None])
-        self.dense = centred.mul_(self.scales[:, None]).view(k, n)
+        super().__init__(k, n, group_size, torch.device("cuda", torch.cuda.current_device()))
+        self.rows, self.packed = rows, Gemm(self).tensors
 
 
 class Prepared(NamedTuple):
     """A contender's own form of the weights, and its matmul on x and any copy of them."""
 
     weights: Sequence[torch.Tensor]
-    bind: Callable[..., Callable[[torch.Tensor], torch.Tensor]]
+    bind: Callable[..., Matmul]
+    dense: torch.Tensor | None = None  # if the weights are not the layer's
 
 
 class Contender(NamedTuple):
@@ -44,9 +40,23 @@ class Contender(NamedTuple):
         return importlib.util.find_spec(self.package) is not None
 
 
-def _ours(layer: Layer, scale_dtype: torch.dtype = torch.float16) -> Prepared:
-    weights = layer.packed._replace(scales=layer.scales.to(scale_dtype))
-    return Prepared(weights, lambda q, s, z: lambda x: awq_ext.gemm_forward_cuda(x, q, s, z, 8))
+def _ours(kind: type[Sample], scale_dtype: torch.dtype, layer: Layer) -> Prepared:
+    sample = kind(layer, scale_dtype)
+    return Prepared(sample.tensors, sample.bind_as_a_client, sample.dense)
+
+
+def label(layout: str, dtype: torch.dtype) -> str:
+    return f"{layout} {'fp16' if dtype == torch.float16 else 'bf16'}"
+
+
+def ours(layout: str, dtype: torch.dtype) -> dict[str, Contender]:
+    """The GEMM layout runs in every pair of dtypes, and the others in `dtype` with fp16 scales."""
+    prepare = functools.partial(_ours, SAMPLES[layout], torch.float16)
+    if layout != "gemm":
+        return {label(layout, dtype): Contender(prepare, dtype)}
+    all_bf16 = Contender(functools.partial(_ours, Gemm, torch.bfloat16), torch.bfloat16)
+    mixed = {label(layout, each): Contender(prepare, each) for each in FLOAT_DTYPES}
+    return mixed | {"gemm bf16, bf16 scales": all_bf16}
 
 
 def _cublas(layer: Layer) -> Prepared:
@@ -70,14 +80,15 @@ def _humming(layer: Layer) -> Prepared:
     module = HummingLayer(
         shape_n=layer.n, shape_k=layer.k, weight_config=config, torch_dtype=torch.half
     ).cuda()
-    module.load_from_tensors({name: tensor.clone() for name, tensor in layer.packed._asdict().items()})
+    stored = zip(["qweight", "scales", "qzeros"], layer.packed, strict=True)
+    module.load_from_tensors({name: tensor.clone() for name, tensor in stored})
     module.transform()
     # Its own default choices, less the ranges of M that are not timed: it would compile them all.
     choices = get_heuristics_config(module.humming_config)
     tuning = json.dumps([choice for choice in choices if any(choice[0] < m <= choice[1] for m in layer.rows)])
     names = ["weight", "weight_scale", "zero_point"]
 
-    def bind(*weights: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    def bind(*weights: torch.Tensor) -> Matmul:
         twin = copy.copy(module)
         twin._parameters = dict(zip(names, weights, strict=True))
         return functools.partial(twin, tuning_config=tuning)
@@ -103,11 +114,6 @@ def _gemlite(layer: Layer) -> Prepared:
     return Prepared([t.data for t in module.get_tensor_args()], lambda *w: functools.partial(matmul, list(w)))
 
 
-OURS = {
-    "ours fp16": Contender(_ours),
-    "ours bf16": Contender(_ours, torch.bfloat16),
-    "ours bf16, bf16 scales": Contender(functools.partial(_ours, scale_dtype=torch.bfloat16), torch.bfloat16),
-}
 BASELINE = {"fp16 cuBLAS": Contender(_cublas)}
 PEERS = {
     "humming": Contender(_humming, package="humming"),

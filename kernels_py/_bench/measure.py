@@ -8,7 +8,7 @@ import torch
 import awq_ext
 from kernels_py._bench import timing
 from kernels_py._bench.contenders import Contender, Layer
-from kernels_py._native import extension
+from kernels_py._native import extension_of_layout
 
 # Far above rounding and far below a wrong layout: a contender past it is not computing this product.
 WRONG_ERROR = 0.02
@@ -17,7 +17,8 @@ CHECKED_ROWS = 64
 
 def matmul_timer(contender: Contender, layer: Layer) -> Callable[[int], float | None]:
     """Prepares the weights, and returns what times M rows on them. That raises if a result is wrong."""
-    weights, bind = contender.prepare(layer)
+    weights, bind, own_dense = contender.prepare(layer)
+    dense = layer.dense if own_dense is None else own_dense
     copies = timing.copies_past_l2(sum(tensor.nbytes for tensor in weights))
     matmuls = [bind(*(tensor.clone() for tensor in weights)) for _ in range(copies)]
 
@@ -26,7 +27,7 @@ def matmul_timer(contender: Contender, layer: Layer) -> Callable[[int], float | 
             return None
         x = torch.randn(m, layer.k, dtype=contender.dtype, device="cuda")
         sample = slice(None, None, max(1, m // CHECKED_ROWS))
-        expected = x[sample].float() @ layer.dense
+        expected = x[sample].float() @ dense
         error = float((matmuls[-1](x)[sample] - expected).norm() / expected.norm())
         if not error < WRONG_ERROR:
             raise RuntimeError(f"wrong result at M = {m}: relative error {error:.2g}")
@@ -41,7 +42,7 @@ def read_floor_us(layer: Layer) -> float:
     count = timing.copies_past_l2(nbytes)
     buffers = [torch.randint(256, (nbytes,), dtype=torch.uint8, device="cuda") for _ in range(count)]
     sink = torch.empty(1, dtype=torch.int32, device="cuda")
-    read = functools.partial(extension.require().read_floor, sink.device.index)
+    read = functools.partial(extension_of_layout["gemm"].require().read_floor, sink.device.index)
     return timing.device_us([functools.partial(read, b.data_ptr(), nbytes, sink.data_ptr()) for b in buffers])
 
 

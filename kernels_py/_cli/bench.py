@@ -1,4 +1,4 @@
-"""Time the matmul against fp16 cuBLAS, the read floor and the 4-bit peers that are installed."""
+"""Time each layout's matmul against fp16 cuBLAS, the read floor and the 4-bit peers that are installed."""
 
 import argparse
 import contextlib
@@ -9,9 +9,10 @@ import torch
 
 from kernels_py._arguments import resolve_group_size
 from kernels_py._bench import measure
-from kernels_py._bench.contenders import BASELINE, OURS, PEERS, Contender, Layer
-from kernels_py._cli import options
-from kernels_py._native import extension
+from kernels_py._bench.contenders import BASELINE, PEERS, Contender, Layer, label, ours
+from kernels_py._bench.samples import SAMPLES
+from kernels_py._cli import availability, options
+from kernels_py._native import extension_of_layout
 from kernels_py._plans import force_main_loop
 
 LLAMA_3_8B_BLOCK = [(4096, 4096), (4096, 6144), (4096, 28672), (14336, 4096)]
@@ -31,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rows", type=options.positive, nargs="+", default=ROWS, metavar="M")
     parser.add_argument("--peers", choices=PEERS, nargs="*", help="(default: all that are installed)")
+    options.add_layouts(parser)
+    parser.add_argument(
+        "--dtype",
+        choices=options.DTYPES,
+        default="float16",
+        help="of x for the layouts other than gemm, which runs in both (default: %(default)s)",
+    )
     options.add_group_size(parser, 128)
     options.add_device(parser)
     options.add_main_loop(parser)
@@ -38,21 +46,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     layers = [(k, n, resolve_group_size(arguments.group_size, k)) for k, n in arguments.shapes]
-    contenders = OURS | BASELINE | _peers(arguments.peers)
+    rivals, dtype = BASELINE | _peers(arguments.peers), options.DTYPES[arguments.dtype]
     device = options.choose_device(arguments.device)
     if device.type != "cuda":
         raise ValueError("the benchmark needs a CUDA GPU; `awq-kernels info` says what torch sees")
-    toolkit = extension.require().build_info()["toolkit"]
+    toolkit = extension_of_layout["gemm"].require().build_info()["toolkit"]
     print(f"Microseconds per call on {options.describe_device(device)}")
     print(f"with torch {torch.__version__} and kernels compiled by CUDA {toolkit}.")
 
     tables = []
     with torch.cuda.device(device), force_main_loop(arguments.main_loop):
         for k, n, group_size in layers:
-            tables.append(_report_layer(Layer(k, n, group_size, arguments.rows), contenders))
+            layer = Layer(k, n, group_size, arguments.rows)
+            tables.append(_report_layer(layer, _ours(arguments.layouts, dtype, layer) | rivals))
+            if "gemm" in arguments.layouts:
+                _report_dequantize_and_host(layer)
+    total = add_tables(tables)
     if len(tables) > 1:
-        print("\n" + format_table("sum of all shapes", arguments.rows, add_tables(tables)))
+        print("\n" + format_table("sum of all shapes", arguments.rows, total))
+    others = [label(layout, dtype) for layout in arguments.layouts if layout != "gemm"]
+    if others and "gemm" in arguments.layouts:
+        base = label("gemm", dtype)
+        print("\n" + format_table(f"ratio to {base}", arguments.rows, ratios(total, others, base), digits=3))
     return 0
+
+
+def _ours(layouts: Sequence[str], dtype: torch.dtype, layer: Layer) -> dict[str, Contender | None]:
+    """None keeps the row of a layout that cannot run this layer."""
+    contenders: dict[str, Contender | None] = {}
+    for name in layouts:
+        kind = SAMPLES[name]
+        reason = kind.misfit(layer.k, layer.group_size) or availability.why_unavailable(
+            kind.layout, layer.device
+        )
+        if reason:
+            print(f"{name} was not run on {layer.k}x{layer.n}: {reason}", file=sys.stderr)
+        contenders |= {row: None if reason else contender for row, contender in ours(name, dtype).items()}
+    return contenders
 
 
 def _peers(names: Sequence[str] | None) -> dict[str, Contender]:
@@ -69,15 +99,16 @@ def _reporting_a_peers_failure(name: str, layer: Layer) -> Iterator[None]:
         yield
     except Exception as error:
         if name not in PEERS:
-            raise
+            raise RuntimeError(f"{name} on {layer.k}x{layer.n}: {error}") from error
         print(f"{name} failed on {layer.k}x{layer.n}: {error!r}", file=sys.stderr)
 
 
-def _time_matmuls(layer: Layer, contenders: Mapping[str, Contender]) -> Table:
+def _time_matmuls(layer: Layer, contenders: Mapping[str, Contender | None]) -> Table:
     timers = {}
     for name, contender in contenders.items():
-        with _reporting_a_peers_failure(name, layer):
-            timers[name] = measure.matmul_timer(contender, layer)
+        if contender is not None:
+            with _reporting_a_peers_failure(name, layer):
+                timers[name] = measure.matmul_timer(contender, layer)
     table: dict[str, list[float | None]] = {name: [None] * len(layer.rows) for name in contenders}
     # All take their turn at one M before the next: a large M slows the clock for whatever follows it.
     for column, m in enumerate(layer.rows):
@@ -87,15 +118,20 @@ def _time_matmuls(layer: Layer, contenders: Mapping[str, Contender]) -> Table:
     return table
 
 
-def _report_layer(layer: Layer, contenders: Mapping[str, Contender]) -> Table:
+def _report_layer(layer: Layer, contenders: Mapping[str, Contender | None]) -> Table:
     floor = [measure.read_floor_us(layer)] * len(layer.rows)
     table = {"read floor": floor, **_time_matmuls(layer, contenders)}
-    print("\n" + format_table(f"{layer.k}x{layer.n}, group {layer.group_size}", layer.rows, table))
-    dequantize, copy = measure.dequantize_and_copy_gb_per_s(layer)
-    ours, dense = measure.eager_host_us(layer)
-    print(f"\nDequantize: {dequantize:.0f} GB/s, {dequantize / copy:.0%} of a copy's {copy:.0f}.")
-    print(f"Eager host time: {ours:.1f}, against torch.matmul's {dense:.1f}.", flush=True)
+    print(
+        "\n" + format_table(f"{layer.k}x{layer.n}, group {layer.group_size}", layer.rows, table), flush=True
+    )
     return table
+
+
+def _report_dequantize_and_host(layer: Layer) -> None:
+    dequantize, copy = measure.dequantize_and_copy_gb_per_s(layer)
+    gemm, dense = measure.eager_host_us(layer)
+    print(f"\nDequantize: {dequantize:.0f} GB/s, {dequantize / copy:.0%} of a copy's {copy:.0f}.")
+    print(f"Eager host time: {gemm:.1f}, against torch.matmul's {dense:.1f}.", flush=True)
 
 
 def add_tables(tables: Sequence[Table]) -> Table:
@@ -109,9 +145,16 @@ def add_tables(tables: Sequence[Table]) -> Table:
     }
 
 
-def format_table(title: str, rows: Sequence[int], table: Table) -> str:
+def ratios(table: Table, names: Sequence[str], base: str) -> Table:
+    def divide(time: float | None, base_time: float | None) -> float | None:
+        return time / base_time if time and base_time else None
+
+    return {name: list(map(divide, table[name], table[base])) for name in names}
+
+
+def format_table(title: str, rows: Sequence[int], table: Table, digits: int = 1) -> str:
     """Markdown that also lines up in a terminal."""
     width = max(map(len, [title, *table]))
     lines = [(title, [f"M={m}" for m in rows]), ("-" * width, ["------:"] * len(rows))]
-    lines += [(name, ["-" if us is None else f"{us:.1f}" for us in times]) for name, times in table.items()]
+    lines += [(name, ["-" if v is None else f"{v:.{digits}f}" for v in row]) for name, row in table.items()]
     return "\n".join(f"| {name:<{width}} | {' | '.join(f'{c:>7}' for c in cells)} |" for name, cells in lines)

@@ -9,16 +9,21 @@ import torch
 
 import awq_ext
 from kernels_py._arguments import name_of
-from kernels_py._cli import options
-from kernels_py._native import NAME, extension
+from kernels_py._bench.samples import SAMPLES, Exl2, Matmul, Sample, Weights
+from kernels_py._cli import availability, options
+from kernels_py._native import extensions
 from kernels_py._plans import Problem, force_main_loop
 
-LAYERS = ((576, 192, 64), (1024, 512, 128), (160, 72, 32), (100, 64, 100), (96, 40, 16))  # K, N, group size
+# K, N and the group size. Prefill has to read the third one's group size from its scales.
+LAYERS = ((576, 192, 64), (1024, 288, 128), (512, 32, 256), (160, 72, 32), (100, 64, 100), (96, 40, 16))
 ROWS = (1, 13, 32, 50, 200)
 DTYPES = ((torch.float16, torch.float16), (torch.bfloat16, torch.float16), (torch.bfloat16, torch.bfloat16))
-COLUMN_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 
 Case = tuple[str, str, Callable[[], torch.Tensor], torch.Tensor]  # op, details, call, expected
+
+
+class Exl2OfEveryWidth(Exl2):
+    widths = (8, 6, 5, 4, 3, 2)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,16 +32,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = options.choose_device(arguments.device)
-    if extension.module is not None:
-        print(f"ok    {NAME} loads")
-    elif extension.is_built or device.type == "cuda":
-        print(f"FAIL  {extension.problem}")
+    if not _report_extensions(device):
         return 1
-    else:
-        print(f"note  {extension.problem}")
+    passed = True
+    for name, kind in (SAMPLES | {"exl2": Exl2OfEveryWidth}).items():
+        if reason := availability.why_unavailable(kind.layout, device):
+            print(f"note  {name} was not run: {reason}")
+        else:
+            passed &= _report_cases(_cases(name, kind, device))
+    caveat = "" if device.type == "cuda" else "; no GPU kernel was run"
+    print(f"{'Passed' if passed else 'Failed'} on {options.describe_device(device)}{caveat}.")
+    return 0 if passed else 1
 
+
+def _report_extensions(device: torch.device) -> bool:
+    sound = True
+    for name, extension in extensions.items():
+        if extension.module is not None:
+            print(f"ok    {extension.name} loads")
+        elif extension.is_built or (device.type == "cuda" and not availability.is_optional(name)):
+            print(f"FAIL  {extension.problem}")
+            sound = False
+        else:
+            print(f"note  {extension.problem}")
+    return sound
+
+
+def _report_cases(cases: Iterator[Case]) -> bool:
     outcomes: dict[str, list[bool]] = {}
-    for op, details, call, expected in _cases(device):
+    for op, details, call, expected in cases:
         got = call().cpu()
         matches = got.dtype == expected.dtype and torch.equal(got, expected)
         outcomes.setdefault(op, []).append(matches)
@@ -44,40 +68,35 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"FAIL  {op}: wrong values for {details}")
     for op, results in outcomes.items():
         print(f"{'ok  ' if all(results) else 'FAIL'}  {op}: {sum(results)} of {len(results)} cases match")
-    passed = all(all(results) for results in outcomes.values())
-    caveat = "" if device.type == "cuda" else "; no GPU kernel was run"
-    print(f"{'Passed' if passed else 'Failed'} on {options.describe_device(device)}{caveat}.")
-    return 0 if passed else 1
+    return all(all(results) for results in outcomes.values())
 
 
-def _cases(device: torch.device) -> Iterator[Case]:
+def _cases(name: str, kind: type[Sample], device: torch.device) -> Iterator[Case]:
     """Small integers times powers of two make every sum exact, so results must match bit for bit."""
-    draw = functools.partial(torch.randint, generator=torch.Generator().manual_seed(0))
     for (k, n, group_size), (dtype, scale_dtype) in itertools.product(LAYERS, DTYPES):
-        codes, zeros = draw(16, (k, n)), draw(16, (k // group_size, n))
-        scales = 0.5 ** draw(4, 8, zeros.shape).double()
-        weights = (codes - zeros.repeat_interleave(group_size, 0)) * scales.repeat_interleave(group_size, 0)
-        packed = _pack(codes).to(device), scales.to(device, scale_dtype), _pack(zeros).to(device)
+        if kind.misfit(k, group_size):
+            continue
+        sample = kind(Weights(k, n, group_size, torch.device("cpu"), exact=True), scale_dtype)
+        tensors = [tensor.to(device) for tensor in sample.tensors]
         layer = f"K = {k}, N = {n}, group size {group_size}, {name_of(scale_dtype)} scales"
-        if dtype == scale_dtype:
-            dequantize = functools.partial(awq_ext.dequantize_weights_cuda, *packed, 0, 0, 0, False)
-            yield "dequantize_weights_cuda", layer, dequantize, weights.to(dtype)
-        for m in ROWS:
-            x = draw(-3, 4, (m, k)).double()
-            for loop in _loops(Problem(device, m, k, n, group_size, dtype, scale_dtype)):
+        if name == "gemm" and dtype == scale_dtype:
+            qweight, scales, qzeros = tensors
+            dequantize = functools.partial(
+                awq_ext.dequantize_weights_cuda, qweight, scales, qzeros, 0, 0, 0, False
+            )
+            yield "gemm, dequantize_weights_cuda", layer, dequantize, sample.dense.to(dtype)
+
+        x = sample.weights.draw(7, max(ROWS), k).double() - 3
+        expected, x = (x @ sample.dense.double()).to(dtype), x.to(device, dtype)
+        for function in kind.functions:
+            matmul = sample.bind(function, *tensors)
+            for loop, m in itertools.product(_loops(sample.problem(device, dtype)), ROWS):
                 yield (
-                    f"gemm_forward_cuda ({loop or 'plain PyTorch'})",
+                    f"{name}, {function} ({loop or 'plain PyTorch'})",
                     f"{name_of(dtype)} x, M = {m}, {layer}",
-                    functools.partial(_gemm, loop, x.to(device, dtype), *packed),
-                    (x @ weights).to(dtype),
+                    functools.partial(_on_loop, loop, matmul, x[-m:]),
+                    expected[-m:],
                 )
-
-
-def _pack(values: torch.Tensor) -> torch.Tensor:
-    """Apart from kernels_py.pack on purpose, so that the two cannot share a mistake."""
-    nibbles = values.unflatten(1, (-1, 8))[..., COLUMN_OF_NIBBLE]
-    unsigned = (nibbles * 16 ** torch.arange(8)).sum(-1)
-    return torch.where(unsigned < 2**31, unsigned, unsigned - 2**32).int()
 
 
 def _loops(problem: Problem) -> list[str | None]:
@@ -86,8 +105,6 @@ def _loops(problem: Problem) -> list[str | None]:
     return [loop for loop, obstacle in problem.obstacles().items() if not obstacle]
 
 
-def _gemm(
-    loop: str | None, x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor
-) -> torch.Tensor:
+def _on_loop(loop: str | None, matmul: Matmul, x: torch.Tensor) -> torch.Tensor:
     with force_main_loop(loop):
-        return awq_ext.gemm_forward_cuda(x, qweight, scales, qzeros, 8)
+        return matmul(x)

@@ -11,7 +11,7 @@ import torch
 
 from kernels_py._arguments import name_of, reject
 from kernels_py._cli import options
-from kernels_py._native import extension
+from kernels_py._native import extension_of_layout
 from kernels_py._plans import force_main_loop
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,11 +80,11 @@ def _encode(arguments: argparse.Namespace, tokenizer: Any) -> Any:
 
 def _device(name: str | None) -> torch.device:
     device = options.choose_device(name)
-    if device.type == "cuda" and name is None and not extension.is_built:
-        _tell(f"Using the CPU, because {extension.problem}.")
+    if device.type == "cuda" and name is None and not extension_of_layout["gemm"].is_built:
+        _tell(f"Using the CPU, because {extension_of_layout['gemm'].problem}.")
         return torch.device("cpu")
     if device.type == "cuda":
-        extension.require()
+        extension_of_layout["gemm"].require()
     return device
 
 

@@ -1,15 +1,16 @@
-"""Show versions, the build, the GPU, and the path that each op will take."""
+"""Show versions, the build, the GPU, and the path that each layout will take."""
 
 import argparse
 import importlib.metadata
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from kernels_py._arguments import resolve_group_size
-from kernels_py._cli import options
-from kernels_py._native import extension
+from kernels_py._bench.samples import SAMPLES, Sample, Weights
+from kernels_py._cli import availability, options
+from kernels_py._native import Extension, extensions
 from kernels_py._plans import Problem
 
 ROWS = (1, 32, 1024)
@@ -22,13 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shape", type=options.shape, default="4096x4096", help="the layer's KxN (default: %(default)s)"
     )
     options.add_group_size(parser, 128)
+    options.add_layouts(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     device = options.choose_device(arguments.device)
     k, n = arguments.shape
     group_size = resolve_group_size(arguments.group_size, k)
-    for label, text in [*_installation(), *_paths(Problem(device, 1, k, n, group_size))]:
+    for label, text in [*_installation(), *_layouts(arguments.layouts, Problem(device, 1, k, n, group_size))]:
         print(f"{label:<24} {text}".rstrip())
     return 0
 
@@ -37,13 +39,8 @@ def _installation() -> Iterator[Line]:
     yield "autoawq-kernels", importlib.metadata.version("autoawq-kernels")
     yield "python", platform.python_version()
     yield "torch", torch.__version__
-    if extension.module is None:
-        yield "GPU kernels", f"none: {extension.problem}"
-    else:
-        build = extension.module.build_info()
-        yield "GPU kernels", f"{extension.module.__file__} (sources {build['source_digest']})"
-        yield "toolkit", f"CUDA {build['toolkit']}"
-        yield "compiled for", build["architectures"].replace(",", " ")
+    for name, extension in extensions.items():
+        yield from _labelled(name.lstrip("_"), _build_of(extension))
     for index in range(torch.cuda.device_count()):
         yield "GPU", options.describe_device(torch.device("cuda", index))
     if not torch.cuda.is_available():
@@ -51,25 +48,50 @@ def _installation() -> Iterator[Line]:
     yield "", ""
 
 
-def _paths(problem: Problem) -> Iterator[Line]:
-    yield f"On {problem.device}", f"K = {problem.k}, N = {problem.n}, group size {problem.group_size}"
-    if problem.device.type != "cuda":
-        gemm, dequantize = ["plain PyTorch; the kernels need a CUDA device"], "plain PyTorch, likewise"
-    else:
-        try:
-            gemm, dequantize = list(_gemm_paths(problem)), "its CUDA kernel"
-        except RuntimeError as error:
-            gemm, dequantize = [f"will raise: {error}"], "will raise, likewise"
-    for number, text in enumerate(gemm):
-        yield "" if number else "gemm_forward_cuda", text
-    yield "dequantize_weights_cuda", dequantize
+def _labelled(label: str, texts: Iterable[str]) -> Iterator[Line]:
+    for number, text in enumerate(texts):
+        yield "" if number else label, text
 
 
-def _gemm_paths(problem: Problem) -> Iterator[str]:
-    for name, dtype in options.DTYPES.items():
-        typed = problem._replace(dtype=dtype)
-        for m in ROWS:
-            yield f"{name}, M = {m}: {typed._replace(m=m).plan()}"
-        for loop, obstacle in typed.obstacles().items():
-            if obstacle:
-                yield f"{name}: not {loop}, because {obstacle}"
+def _build_of(extension: Extension) -> Iterator[str]:
+    if extension.module is None:
+        yield f"no GPU kernels: {extension.problem}"
+        return
+    build = extension.module.build_info()
+    yield f"{extension.module.__file__} (sources {build['source_digest']})"
+    yield f"CUDA {build['toolkit']}, compiled for {build['architectures'].replace(',', ' ')}"
+
+
+def _layouts(names: Sequence[str], layer: Problem) -> Iterator[Line]:
+    yield f"On {layer.device}", f"K = {layer.k}, N = {layer.n}, group size {layer.group_size}"
+    for name in dict.fromkeys(names):
+        kind = SAMPLES[name]
+        functions = [*kind.functions, "dequantize_weights_cuda"] if name == "gemm" else kind.functions
+        yield from _labelled(name, [", ".join(functions), *_paths(kind, layer)])
+
+
+def _paths(kind: type[Sample], layer: Problem) -> list[str]:
+    if reason := kind.misfit(layer.k, layer.group_size):
+        return [f"does not hold this layer: {reason}"]
+    if layer.device.type != "cuda":
+        return ["plain PyTorch; the kernels need a CUDA device"]
+    if reason := availability.why_unavailable(kind.layout, layer.device):
+        return [f"will raise: {reason}"]
+    # EXL2 pads K by how its groups fall, which eight columns show as well as all.
+    narrow = kind(Weights(layer.k, 8, layer.group_size, torch.device("cpu")))
+    try:
+        return [
+            f"{name}{text}"
+            for name, dtype in options.DTYPES.items()
+            for text in _plans(narrow.problem(layer.device, dtype)._replace(n=layer.n))
+        ]
+    except RuntimeError as error:
+        return [f"will raise: {error}"]
+
+
+def _plans(problem: Problem) -> Iterator[str]:
+    for m in ROWS:
+        yield f", M = {m}: {problem._replace(m=m).plan()}"
+    for loop, obstacle in problem.obstacles().items():
+        if obstacle:
+            yield f": not {loop}, because {obstacle}"

@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from kernels_py._bench.samples import SAMPLES
 from kernels_py._plans import MAIN_LOOPS
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -33,6 +34,10 @@ def add_group_size(parser: argparse.ArgumentParser, default: int) -> None:
     parser.add_argument(
         "--group-size", type=int, default=default, help="rows per scale, or -1 for all (default: %(default)s)"
     )
+
+
+def add_layouts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--layouts", choices=SAMPLES, nargs="+", default=list(SAMPLES), help="(default: all)")
 
 
 def add_main_loop(parser: argparse.ArgumentParser) -> None:

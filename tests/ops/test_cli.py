@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import subprocess
@@ -7,9 +8,23 @@ import pytest
 import torch
 
 import awq_ext
+import awq_v2_ext
+import exl_ext
+import exlv2_ext
 from kernels_py import _ops
-from kernels_py._cli import bench, check, main
-from kernels_py._native import Extension, extension
+from kernels_py._bench import contenders, samples
+from kernels_py._cli import availability, bench, check, main
+from kernels_py._native import Extension, extensions
+from support import BF16, FP16, relative_error
+
+FUNCTIONS = {
+    "gemm": ["gemm_forward_cuda"],
+    "gemv": ["gemv_forward_cuda", "gemmv2_forward_cuda"],
+    "gemv_fast": ["gemv_forward_cuda_decode", "gemm_forward_cuda_prefill"],
+    "gptq": ["q4_matmul", "gemm_half_q_half"],
+    "gptq_act_order": ["q4_matmul", "gemm_half_q_half"],
+    "exl2": ["gemm_half_q_half"],
+}
 
 
 @pytest.fixture
@@ -31,9 +46,22 @@ def test_info_names_the_build_and_the_paths(cli, device):
     status, out, _ = cli("info", "--device", device, "--shape", "96x40", "--group-size", 16)
     assert status == 0
     assert torch.__version__ in out
-    assert ("compiled for" in out) == extension.is_built
+    assert out.count("compiled for") >= sum(extension.is_built for extension in extensions.values())
+    labels = {line.split()[0] for line in out.splitlines() if line[:1].strip()}
+    assert labels >= {"awq_ext", "awq_v2_ext", "exl_ext", "exlv2_ext", *FUNCTIONS}
+    assert "does not hold this layer: the group size is not a multiple of 32" in out
     on_gpu = "float16: not mma, because the group size is not a multiple of 32"
     assert (on_gpu if device.type == "cuda" else "plain PyTorch; the kernels need a CUDA device") in out
+
+
+@pytest.mark.parametrize("layout", FUNCTIONS)
+def test_info_shows_the_layouts_asked_for(cli, device, layout):
+    status, out, _ = cli("info", "--device", device, "--layouts", layout)
+    assert status == 0
+    assert re.findall(rf"^({'|'.join(FUNCTIONS)}) +(\w+)", out, re.MULTILINE) == [
+        (layout, FUNCTIONS[layout][0])
+    ]
+    assert ("bfloat16, M = 1024: " in out) == (device.type == "cuda")
 
 
 def test_check_passes_and_names_the_device(cli, device):
@@ -41,27 +69,64 @@ def test_check_passes_and_names_the_device(cli, device):
     assert status == 0
     assert f"Passed on {device}" in out
     assert ("no GPU kernel was run" in out) == (device.type == "cpu")
-    assert ("gemm_forward_cuda (mma)" in out) == (device.type == "cuda")
+    for layout, functions in FUNCTIONS.items():
+        for function, loop in itertools.product(
+            functions, ["mma", "simt"] if "cuda" in str(device) else ["plain PyTorch"]
+        ):
+            assert f"ok    {layout}, {function} ({loop})" in out
 
 
-@pytest.mark.parametrize("function", awq_ext.__all__)
-def test_check_fails_on_one_wrong_bit(cli, monkeypatch, function):
-    right = getattr(awq_ext, function)
+@pytest.mark.parametrize(
+    ("module", "function"),
+    [
+        (awq_ext, "gemm_forward_cuda"),
+        (awq_ext, "dequantize_weights_cuda"),
+        (awq_ext, "gemv_forward_cuda"),
+        (awq_ext, "gemmv2_forward_cuda"),
+        (awq_v2_ext, "gemv_forward_cuda_decode"),
+        (awq_v2_ext, "gemm_forward_cuda_prefill"),
+        (exl_ext, "q4_matmul"),
+        (exlv2_ext, "gemm_half_q_half"),
+    ],
+)
+def test_check_fails_on_one_wrong_bit(cli, monkeypatch, module, function):
+    right = getattr(module, function)
 
     def wrong(*arguments):
         result = right(*arguments)
-        result.view(torch.int16)[-1, -1] ^= 1
+        (arguments[2] if result is None else result).view(torch.int16)[-1, -1] ^= 1
         return result
 
-    monkeypatch.setattr(awq_ext, function, wrong)
+    monkeypatch.setattr(module, function, wrong)
+    monkeypatch.setattr(check, "LAYERS", [(192, 8, 32)])
     status, out, _ = cli("check", "--device", "cpu")
     assert status == 1
-    assert f"FAIL  {function}" in out
+    assert set(re.findall(r"FAIL  \w+, (\w+)", out)) == {function}
 
 
-def test_check_fails_when_the_extension_does_not_load(cli, monkeypatch):
-    monkeypatch.setattr(check, "extension", Extension(None, True, "undefined symbol"))
-    assert cli("check", "--device", "cpu")[:2] == (1, "FAIL  undefined symbol\n")
+@pytest.mark.parametrize("name", extensions)
+def test_check_fails_when_an_extension_does_not_load(cli, monkeypatch, name):
+    monkeypatch.setitem(extensions, name, Extension(name, None, True, "undefined symbol"))
+    status, out, _ = cli("check", "--device", "cpu")
+    assert status == 1
+    assert "FAIL  undefined symbol\n" in out
+
+
+@pytest.mark.parametrize(
+    ("capability", "is_built", "reason"),
+    [
+        ((7, 5), True, "it needs compute capability 8.0 or later"),
+        ((8, 0), False, "left out"),
+        ((8, 0), True, None),
+    ],
+)
+def test_only_gemv_fast_may_be_missing_from_a_sound_installation(monkeypatch, capability, is_built, reason):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setitem(extensions, "_awq_v2_ext", Extension("_awq_v2_ext", None, is_built, "left out"))
+    for layout in "gemm", "gemv", "gemv_fast", "gptq", "exl2":
+        expected = reason if layout == "gemv_fast" else None
+        assert availability.why_unavailable(layout, torch.device("cuda", 0)) == expected
+        assert availability.why_unavailable(layout, torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize(
@@ -92,13 +157,47 @@ def test_tables_add_up_and_keep_gaps():
     ]
 
 
+def test_ratios_keep_gaps_too():
+    table = bench.ratios({"a": [2.0, 4.0], "b": [2.1, None]}, ["b"], "a")
+    assert bench.format_table("x", [1, 16], table, digits=3).splitlines()[2:] == ["| b |   1.050 |       - |"]
+
+
+@pytest.mark.parametrize("layout", FUNCTIONS)
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+def test_what_bench_times_is_the_product_that_it_checks(device, layout, dtype):
+    weights = samples.Weights(1024, 72, 128, torch.empty(0, device=device).device)
+    for contender in contenders.ours(layout, dtype).values():
+        tensors, bind, dense = contender.prepare(weights)
+        for m in 7, 9:
+            x = torch.randn(m, 1024, device=device).to(contender.dtype)
+            assert relative_error(bind(*tensors)(x), x.float() @ dense) < 0.01
+
+
+def test_the_exl2_mix_averages_four_bits():
+    q_weight, q_perm, *_, q_groups = samples.Exl2(samples.Weights(1024, 8, 128, torch.device("cpu"))).tensors
+    assert q_groups[::2].tolist() == [5, 5, 4, 4, 4, 4, 3, 3]
+    assert len(q_weight) == 1024 * 4 // 32
+    assert (q_perm != torch.arange(1024)).any()
+
+
 @pytest.mark.gpu
 def test_bench_times_every_contender(cli):
-    status, out, _ = cli("bench", "--shapes", "2048x2048", "--rows", 1, "--peers")
-    times = dict(re.findall(r"\| (.+?) +\| +([\d.]+) \|", out))
+    status, out, _ = cli("bench", "--shapes", "4096x4096", "--rows", 1, "--peers")
     assert status == 0
-    assert {"read floor", "ours fp16", "ours bf16", "fp16 cuBLAS"} <= set(times)
+    times, ratios = (dict(re.findall(r"\| (.+?) +\| +([\d.]+) \|", part)) for part in out.split("ratio to"))
+    rows = {f"{layout} fp16" for layout in FUNCTIONS}
+    assert {"read floor", "gemm bf16", "fp16 cuBLAS", *rows} <= set(times)
     assert all(0.5 < float(us) < 1000 for us in times.values())
+    assert set(ratios) == rows - {"gemm fp16"}
+
+
+@pytest.mark.gpu
+def test_bench_leaves_a_gap_for_a_layout_that_cannot_hold_the_layer(cli):
+    arguments = "--shapes 1024x1024 --rows 1 --peers --group-size 16 --layouts exl2 gemv --dtype bfloat16"
+    status, out, err = cli("bench", *arguments.split())
+    assert status == 0
+    assert re.search(r"exl2 bf16 +\| +- \|\n\| gemv bf16 +\| +\d", out)
+    assert "exl2 was not run on 1024x1024: the group size is not a multiple of 32" in err
 
 
 @pytest.mark.model
