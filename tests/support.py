@@ -1,6 +1,9 @@
 """Cases and oracles. Expected values come from the unpacked integers, never from the code under test."""
 
 import contextlib
+import functools
+import inspect
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +11,7 @@ import pytest
 import torch
 
 import awq_ext
-from kernels_py import pack
+import packers
 from kernels_py._plans import Override, Problem, overriding
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -16,6 +19,9 @@ NO_GPU_REASON = "needs a CUDA GPU"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 FP16, BF16 = torch.float16, torch.bfloat16
+ERROR_LIMITS = {FP16: 6e-4, BF16: 2.6e-3}
+UNIT_ROUNDOFF = {FP16: 2.0**-11, BF16: 2.0**-8}
+NONE = torch.empty((1, 1), device="meta")  # how the ExLlama interfaces spell an absent tensor
 DTYPES = {"fp16": (FP16, FP16), "bf16-fp16": (BF16, FP16), "bf16": (BF16, BF16)}  # x, scales
 each_dtype = pytest.mark.parametrize("dtypes", DTYPES.values(), ids=DTYPES)
 
@@ -49,36 +55,80 @@ each_route = pytest.mark.parametrize("route", [pytest.param(Route("cpu", Overrid
 
 
 class Layer:
-    """Random weights. With `exact`, scales are powers of two, so that products with `small_integers` sum
-    without rounding in fp32 and any order of summation gives the same bits."""
+    """Random weights in the AWQ GEMM layout; kinds.py has the others.
+
+    With `exact`, scales are powers of two, so that products with `small_integers` sum without rounding in
+    fp32 and any order of summation gives the same bits.
+    """
+
+    layout = "gemm"
+    pack = staticmethod(packers.gemm)
+    # The tensors that every call reads where they lie, and the axis along which each holds columns.
+    live = (("qweight", 1), ("scales", 1), ("qzeros", 1))
 
     def __init__(self, k, n, group_size, device, scale_dtype=FP16, exact=False):
+        assert self.holds(k, n, group_size)
         self.k, self.n, self.group_size, self.device = k, n, group_size, torch.device(device)
-        codes = torch.randint(16, (k, n), device=device)
-        zeros = torch.randint(16, (k // group_size, n), device=device)
+        self.scale_dtype = scale_dtype
+        self.packed, self.dense = self.draw(exact)
+
+    @classmethod
+    def holds(cls, k, n, group_size):
+        return k % group_size == 0 and n % 8 == 0
+
+    def draw(self, exact):
+        """The packed tensors, and W in float64."""
+        self.codes = torch.randint(16, (self.k, self.n), device=self.device)
+        self.zeros = torch.randint(16, (-(-self.k // self.group_size), self.n), device=self.device)
         if exact:
-            scales = 1 / (16 << torch.randint(4, zeros.shape, device=device))
+            scales = 1 / (16 << torch.randint_like(self.zeros, 4))
         else:
-            scales = torch.empty(zeros.shape, device=device).uniform_(0.002, 0.02)
-        self.scales = scales.to(scale_dtype)
-        self.packed = pack(codes, self.scales, zeros)
-        group = torch.arange(k, device=device) // group_size
-        self.dense = (codes - zeros[group]) * self.scales[group].double()
+            scales = torch.empty(self.zeros.shape, device=self.device).uniform_(0.002, 0.02)
+        self.scales = scales.to(self.scale_dtype)
+        self.group_of_row = self.draw_groups()
+        dense = (self.codes - self.zeros[self.group_of_row]) * self.scales[self.group_of_row].double()
+        return self.pack(self.codes, self.scales, self.zeros), dense
+
+    def draw_groups(self):
+        return torch.arange(self.k, device=self.device) // self.group_size
+
+    def bind(self, *packed):
+        """x -> x @ W through the public module, on tensors like `self.packed`."""
+        return lambda x: gemm(x, *packed)
+
+    def bind_bare(self, *packed):
+        """The same, with no kernel of the test's own before the matmul's."""
+        return self.bind(*packed)
+
+    @functools.cached_property
+    def matmul(self):
+        return self.bind(*self.packed)
+
+    def __call__(self, x):
+        return self.matmul(x)
+
+    def move_packed(self, device):
+        """Before the first call. W stays where it is."""
+        self.device = torch.device(device)
+        self.packed = self.packed._make(tensor.to(device) for tensor in self.packed)
+
+    def with_live(self, change):
+        """`self.packed`, with `change(tensor, column_axis)` in place of each live tensor."""
+        return self.packed._replace(
+            **{name: change(getattr(self.packed, name), at) for name, at in self.live}
+        )
 
     def problem(self, m, dtype):
-        return Problem(self.device, m, self.k, self.n, self.group_size, dtype, self.scales.dtype)
+        return Problem(self.device, m, self.k, self.n, self.group_size, dtype, self.scale_dtype, self.layout)
 
     def small_integers(self, m, dtype=FP16):
-        return torch.randint(-3, 4, (m, self.k), device=self.device).to(dtype)
+        return torch.randint(-3, 4, (m, self.k), device=self.dense.device).to(dtype)
 
     def normal(self, m, dtype=FP16):
-        return torch.randn(m, self.k, device=self.device).to(dtype)
+        return torch.randn(m, self.k, device=self.dense.device).to(dtype)
 
     def expected(self, x):
         return (x.double() @ self.dense).to(x.dtype)
-
-    def __call__(self, x):
-        return gemm(x, *self.packed)
 
 
 def gemm(x, qweight, scales, qzeros):
@@ -90,11 +140,19 @@ def dequantize(qweight, scales, qzeros):
 
 
 def assert_same(got, expected, context=""):
+    if torch.is_tensor(got) and got.dtype == expected.dtype and torch.equal(got, expected):
+        return  # with one sync, where assert_close makes several
     torch.testing.assert_close(got, expected, rtol=0, atol=0, msg=lambda text: f"{context}\n{text}")
 
 
 def relative_error(got, expected):
     return float((got.double() - expected.double()).norm() / expected.double().norm())
+
+
+def signature_of(function):
+    """Names, kinds and defaults, without the annotations."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 
 def amid_poison(tensor, offset=64):
@@ -108,6 +166,34 @@ def amid_poison(tensor, offset=64):
 def poison_next_output(m, n, device):
     """torch's allocator hands the freed block to the next request of its size."""
     torch.full((m, n), -1, dtype=torch.int16, device=device)
+
+
+@contextlib.contextmanager
+def refused(message):
+    """Expects a ValueError whose text ends with `message`."""
+    with pytest.raises(ValueError, match=re.escape(message) + "$"):
+        yield
+
+
+@contextlib.contextmanager
+def forbidding_syncs(device):
+    """torch's own ops raise within this block if they wait for the GPU."""
+    if torch.device(device).type != "cuda":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def every_gpu_path(layer, dtype):
+    """Forces each main loop that can run the layer in turn."""
+    for override in GPU_PATHS.values():
+        with overriding(override):
+            if not layer.problem(1, dtype).obstacles()[override.loop]:
+                yield override
 
 
 def every_plan(layer, m, dtype, override):

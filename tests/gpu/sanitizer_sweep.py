@@ -1,40 +1,65 @@
-"""Every kernel on small ragged problems; test_sanitizer.py runs this under compute-sanitizer."""
+"""One layout's kernels on small ragged problems; test_sanitizer.py runs this under compute-sanitizer."""
+
+import itertools
+import sys
 
 import torch
 
-from kernels_py._plans import overriding
-from support import DTYPES, GPU_PATHS, Layer, dequantize, every_plan, gemm
+from kinds import KINDS
+from support import DTYPES, dequantize, every_gpu_path, every_plan
 
-# M, K, N, group size, and the splits to run. The first laps the ring of stages, and in the last a
-# block walks over several tiles.
+# Kind, M, K, N, group size, and the splits to run. Every layout has a case that laps the ring of stages,
+# one that ends inside a stage, one with a ragged N, and one in which a block walks over several tiles.
 CASES = [
-    (35, 1280, 288, 128, (1, 3)),
-    (131, 320, 96, 64, (1, 2)),
-    (3, 77, 40, 77, (1,)),
-    (5, 160, 72, 32, (2,)),
-    (2120, 128, 32, 128, (1,)),
+    ("gemm", 35, 1280, 288, 128, (1, 3)),
+    ("gemm", 131, 320, 96, 64, (1, 2)),
+    ("gemm", 3, 77, 40, 77, (1,)),
+    ("gemm", 5, 160, 72, 32, (2,)),
+    ("gemm", 2120, 128, 32, 128, (1,)),
+    ("gemv", 35, 2304, 160, 128, (1, 3)),
+    ("gemv", 131, 320, 96, 64, (1, 2)),
+    ("gemv", 3, 72, 37, 72, (1,)),
+    ("gemv", 5, 160, 37, 32, (2,)),
+    ("gemv", 2120, 128, 32, 128, (1,)),
+    ("decode", 35, 1280, 288, 128, (1, 3)),
+    ("decode", 131, 320, 96, 64, (1, 2)),
+    ("decode", 5, 192, 36, 32, (2,)),
+    ("decode", 2120, 128, 32, 128, (1,)),
+    ("prefill", 3, 896, 36, 224, (1,)),
+    ("gptq", 35, 1280, 288, 128, (1, 3)),
+    ("gptq", 131, 320, 96, 128, (1, 2)),
+    ("gptq", 3, 72, 40, 72, (1,)),
+    ("gptq", 2120, 128, 32, 128, (1,)),
+    ("act-order", 5, 168, 72, 32, (2,)),
+    ("uneven", 5, 200, 32, 64, (1,)),
+    ("exl2", 35, 1280, 288, 128, (1, 3)),
+    ("exl2-uneven", 131, 480, 96, 32, (1, 2)),
+    ("exl2-2bit", 3, 96, 40, 64, (1,)),
+    ("exl2-3bit", 5, 160, 32, 32, (2,)),
+    ("exl2-5bit", 2120, 128, 32, 128, (1,)),
 ]
 
 
-def main():
+def main(layout):
     calls = 0
-    for m, k, n, group_size, splits in CASES:
-        for dtype, scale_dtype in DTYPES.values():
-            layer = Layer(k, n, group_size, "cpu", scale_dtype, exact=True)
-            x = layer.small_integers(m, dtype)
-            expected, inputs = layer.expected(x), [tensor.cuda() for tensor in (x, *layer.packed)]
-            assert torch.equal(dequantize(*inputs[1:]).cpu(), layer.dense.to(scale_dtype))
-            layer.device = torch.device("cuda")
-            for override in GPU_PATHS.values():
-                with overriding(override):
-                    if layer.problem(m, dtype).obstacles()[override.loop]:
-                        continue
-                for plan in every_plan(layer, m, dtype, override):
-                    if plan.splits in splits:
-                        assert torch.equal(gemm(*inputs).cpu(), expected), plan
-                        calls += 1
+    cases = [case for case in CASES if KINDS[case[0]].layout == layout]
+    # No address depends on the dtypes, so they take turns.
+    for case, (dtype, scale_dtype) in zip(cases, itertools.cycle(DTYPES.values())):
+        name, m, k, n, group_size, splits = case
+        layer = KINDS[name](k, n, group_size, "cpu", scale_dtype, exact=True)
+        x = layer.small_integers(m, dtype)
+        expected, x = layer.expected(x), x.cuda()
+        layer.move_packed("cuda")
+        matmul = layer.bind_bare(*layer.packed)
+        if layout == "gemm":
+            assert torch.equal(dequantize(*layer.packed).cpu(), layer.dense.to(scale_dtype))
+        for override in every_gpu_path(layer, dtype):
+            for plan in every_plan(layer, m, dtype, override):
+                if plan.splits in splits:
+                    assert torch.equal(matmul(x).cpu(), expected), (case, plan)
+                    calls += 1
     print(f"{calls} matmuls matched")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

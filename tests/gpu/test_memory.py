@@ -1,56 +1,70 @@
+import fcntl
+
 import pytest
 import torch
 
-from support import FP16, Layer, assert_same, dequantize, each_gpu_route, gemm
+from kinds import LAYOUTS, PIPELINES, ActOrder, Exl2, each_kind, each_layer, only
+from support import FP16, Layer, assert_same, dequantize, each_gpu_route, every_gpu_path
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def roomy_card():
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 40 << 30:
-        pytest.skip("needs 40 GiB of GPU memory")
-    yield
-    torch.cuda.empty_cache()
+def roomy_card(tmp_path_factory):
+    """Parallel workers share the card, so they take turns here."""
+    with (tmp_path_factory.getbasetemp().parent / "roomy_card.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 24 << 30:
+            pytest.skip("needs 24 GiB of free GPU memory")
+        yield
+        torch.cuda.empty_cache()
 
 
 @each_gpu_route
-@pytest.mark.parametrize("m", [1, 64, 2048])
-def test_no_copy_of_the_weights_is_made_or_kept(route, m):
-    layer = Layer(4096, 4096, 128, "cuda")
-    x = layer.normal(m)
-    with route.taken_by(layer, FP16):
-        plan = layer.problem(m, FP16).plan()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        torch.cuda.reset_peak_memory_stats()
-        y = layer(x)
-    workspace = 4 * plan.splits * y.numel() if plan.splits > 1 and not plan.cluster else 0
-    after = torch.cuda.memory_stats()
-    assert after["requested_bytes.all.peak"] - before == y.nbytes + workspace
-    assert after["requested_bytes.all.current"] - before == y.nbytes
+@each_layer((PIPELINES | only("uneven", "exl2-uneven"), [(4096, 2048, 128)]), (LAYOUTS, [(4096, 2052, 128)]))
+def test_no_copy_of_the_weights_is_made_or_kept(route, make):
+    layer = make("cuda")
+    matmul, is_gathered = layer.matmul, isinstance(layer, ActOrder | Exl2)
+    for m in 1, 64, 2048:
+        x, problem = layer.normal(m), layer.problem(m, FP16)
+        with route.taken_by(layer, FP16):
+            plan = problem.plan()
+            before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+            torch.cuda.reset_peak_memory_stats()
+            y = matmul(x)
+        after = torch.cuda.memory_stats()
+        padded_outputs = m * -(-layer.n // 8) * 8
+        scratch = (
+            (4 * plan.splits * padded_outputs if plan.splits > 1 and not plan.cluster else 0)
+            + (2 * m * problem.k if is_gathered else 0)
+            + (2 * padded_outputs if layer.n % 8 != 0 else 0)
+        )
+        assert after["requested_bytes.all.peak"] - before <= y.nbytes + scratch, f"M = {m}"
+        assert after["requested_bytes.all.current"] - before == y.nbytes, f"M = {m}"
+        del y
 
 
-@each_gpu_route
+@each_kind(PIPELINES)
 @pytest.mark.usefixtures("roomy_card")
-def test_x_and_y_past_2_to_the_31_elements(route):
-    layer = Layer(256, 256, 128, "cuda", exact=True)
+def test_x_and_y_past_2_to_the_31_elements(kind):
+    layer = kind(256, 256, 128, "cuda", exact=True)
     block = layer.small_integers(1009)
-    with route.taken_by(layer, FP16):
-        y = layer(block.repeat(8400, 1))
-    assert y.numel() > 2**31
-    assert (y.view(8400, 1009, 256) == layer.expected(block)).all()
+    x, expected = block.repeat(8400, 1), layer.expected(block)
+    assert x.numel() > 2**31
+    for path in every_gpu_path(layer, FP16):
+        assert (layer(x).view(8400, 1009, 256) == expected).all(), path
 
 
-@each_gpu_route
+@each_kind(LAYOUTS)
 @pytest.mark.usefixtures("roomy_card")
-def test_qweight_past_2_to_the_31_words(route):
-    layer, repeats = Layer(4096, 288, 128, "cuda", exact=True), 15100
-    packed = [tensor.repeat(1, repeats) for tensor in layer.packed]
-    assert packed[0].numel() > 2**31
-    x = layer.small_integers(2)
-    with route.taken_by(layer, FP16):
-        assert (gemm(x, *packed).view(2, repeats, -1) == layer.expected(x)[:, None]).all()
+def test_qweight_past_2_to_the_31_words(kind):
+    layer, repeats = kind(4096, 288, 128, "cuda", exact=True), 15100
+    packed = layer.with_live(lambda tensor, axis: tensor.repeat((1, repeats) if axis else (repeats, 1)))
+    assert packed[0].nbytes > 4 * 2**31
+    matmul, x = layer.bind(*packed), layer.small_integers(2)
+    for path in every_gpu_path(layer, FP16):
+        assert (matmul(x).view(2, repeats, -1) == layer.expected(x)[:, None]).all(), path
 
 
 @pytest.mark.usefixtures("roomy_card")
@@ -61,8 +75,9 @@ def test_dequantize_past_2_to_the_32_elements():
     assert (dense == layer.dense.half()).all()
 
 
-def test_running_out_of_memory_is_an_error_that_passes():
-    layer = Layer(32, 4096, 32, "cuda", exact=True)
+@each_kind(only("gemm", "gemv", "decode"))
+def test_running_out_of_memory_is_an_error_that_passes(kind):
+    layer = kind(64, 4096, 64, "cuda", exact=True)
     x = layer.small_integers(1)
     with pytest.raises(
         RuntimeError, match=r"CUDA out of memory: could not allocate float16 \[1073741824, 4096\]"

@@ -1,10 +1,12 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from kinds import LAYOUTS
 from support import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]
@@ -16,7 +18,8 @@ SUMMARIES = {
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
 @pytest.mark.parametrize("tool", SUMMARIES)
-def test_sweep_is_clean(tool):
+@pytest.mark.parametrize("layout", [kind.layout for kind in LAYOUTS.values()])
+def test_sweep_is_clean(layout, tool):
     sweep = ROOT / "tests" / "gpu" / "sanitizer_sweep.py"
     # Without the caching allocator, each tensor's end is an allocation's end.
     environment = os.environ | {
@@ -30,9 +33,10 @@ def test_sweep_is_clean(tool):
         "--print-limit=5",
         sys.executable,
         sweep,
+        layout,
     ]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     print(result.stdout, result.stderr)
     assert result.returncode == 0
-    assert "matmuls matched" in result.stdout
+    assert re.search(r"[1-9]\d* matmuls matched", result.stdout)
     assert SUMMARIES[tool] in result.stdout

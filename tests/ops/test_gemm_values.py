@@ -1,19 +1,22 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels_py import pack
+import packers
+from kinds import FUNCTIONS, IRREGULAR, KINDS, LAYOUTS, ONE_WIDTH, PIPELINES, each_kind, each_layer, only
 from support import (
     BF16,
     DTYPES,
+    ERROR_LIMITS,
     FP16,
-    Layer,
+    UNIT_ROUNDOFF,
     amid_poison,
     assert_same,
     each_dtype,
     each_route,
-    gemm,
     poison_next_output,
     relative_error,
 )
@@ -32,39 +35,53 @@ LAYERS = [
     (384, 328, 128),  # rows of qweight that are not aligned
     (96, 40, 16),
     (35, 24, 5),
+    (200, 37, 40),  # an odd N; rows of a GEMV qweight that are not aligned
+    (384, 37, 128),
+    (192, 36, 64),
+    (320, 64, 128),  # a short last group
+    (200, 32, 64),
+    (192, 32, 8),
 ]
-ERROR_LIMITS = {FP16: 6e-4, BF16: 2.6e-3}
-UNIT_ROUNDOFF = {FP16: 2.0**-11, BF16: 2.0**-8}
 
 
 @each_route
 @each_dtype
-@pytest.mark.parametrize("shape", LAYERS, ids=str)
-def test_exact_products_match_bit_for_bit(route, dtypes, shape):
-    layer = Layer(*shape, route.device, dtypes[1], exact=True)
-    packed = [amid_poison(tensor) for tensor in layer.packed]
+@each_layer(
+    (LAYOUTS, LAYERS),
+    (KINDS, [(576, 192, 64), (768, 72, 128)]),
+    (only("act-order", "uneven", "gptq-v2"), [(320, 64, 128), (200, 32, 64), (96, 40, 16), (960, 64, 96)]),
+)
+def test_exact_products_match_bit_for_bit(route, dtypes, make):
+    layer = make(route.device, dtypes[1], exact=True)
+    matmul = layer.bind(*map(amid_poison, layer.packed))
+    rows = layer.small_integers(329, dtypes[0])
+    expected = layer.expected(rows)
     with route.taken_by(layer, dtypes[0]):
         for m in 1, 7, 16, 17, 33, 64, 100, 129, 329:
-            x = amid_poison(layer.small_integers(m, dtypes[0]))
+            x = amid_poison(rows[-m:])
             poison_next_output(m, layer.n, route.device)
-            assert_same(gemm(x, *packed), layer.expected(x), f"M = {m}")
+            assert_same(matmul(x), expected[-m:], f"M = {m}")
 
 
 @each_route
 @each_dtype
-@pytest.mark.parametrize("group_size", [32, 64, 128])
-def test_identity_reproduces_the_dequantized_weights(route, dtypes, group_size):
-    layer = Layer(256, 288, group_size, route.device, dtypes[1])
+@each_layer(
+    (LAYOUTS, [(256, 288, 32), (384, 288, 64)]),
+    (PIPELINES | IRREGULAR, [(768, 288, 128)]),
+    (ONE_WIDTH, [(256, 96, 32), (256, 96, 128)]),
+)
+def test_identity_reproduces_the_dequantized_weights(route, dtypes, make):
+    layer = make(route.device, dtypes[1])
     eye = torch.eye(layer.k, dtype=dtypes[0], device=route.device)
+    expected = layer.dense.float().to(dtypes[0])  # only an 8-bit weight can be too long for fp32
     with route.taken_by(layer, dtypes[0]):
-        for rows in 8, 32, 256:
-            assert_same(
-                torch.cat([layer(x) for x in eye.split(rows)]), layer.dense.to(dtypes[0]), f"M = {rows}"
-            )
+        for rows in 8, 32, layer.k:
+            assert_same(torch.cat([layer(x) for x in eye.split(rows)]), expected, f"M = {rows}")
 
 
 @each_route
 @each_dtype
+@each_kind(LAYOUTS)
 @pytest.mark.parametrize(
     ("m", "k", "n", "group_size"),
     [
@@ -75,24 +92,38 @@ def test_identity_reproduces_the_dequantized_weights(route, dtypes, group_size):
         (512, 4096, 512, 256),
     ],
 )
-def test_error_against_float64(route, dtypes, m, k, n, group_size):
-    layer = Layer(k, n, group_size, route.device, dtypes[1])
+def test_error_against_float64(route, dtypes, kind, m, k, n, group_size):
+    layer = kind(k, n, group_size, route.device, dtypes[1])
     x = layer.normal(m, dtypes[0])
     with route.taken_by(layer, x.dtype):
         assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[x.dtype]
 
 
+@each_dtype
+@each_kind(only("gemm", "gemv", "decode", "gptq"))
+def test_error_when_x_has_a_mean(device, dtypes, kind):
+    """Sums of codes and of zero points that were kept apart would now cancel."""
+    layer = kind(2048, 512, 128, device, dtypes[1])
+    for m in 8, 130:
+        x = layer.normal(m, dtypes[0]) + 4
+        assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[x.dtype]
+
+
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@given(
-    m=st.integers(1, 140),
-    groups=st.integers(1, 7),
-    group_size=st.sampled_from([1, 3, 16, 32, 64, 96, 128, 200, 256]),
-    words=st.integers(1, 12).flatmap(lambda words: st.sampled_from([words, 4 * words])),
-    dtypes=st.sampled_from(list(DTYPES.values())),
-)
-def test_every_element_is_within_the_rounding_bound(where, m, groups, group_size, words, dtypes):
+@each_kind(PIPELINES | IRREGULAR)
+@given(data=st.data(), m=st.integers(1, 140), dtypes=st.sampled_from(list(DTYPES.values())))
+def test_every_element_is_within_the_rounding_bound(where, kind, data, m, dtypes):
     torch.manual_seed(0)
-    layer = Layer(groups * group_size, 8 * words, group_size, where, dtypes[1])
+    depths = [
+        (groups * size - short, size)
+        for size in (1, 3, 16, 32, 64, 96, 128, 200, 256)
+        for groups in range(1, 8)
+        for short in (0, 8, 32)
+        if short < size and kind.holds(groups * size - short, 8, size)
+    ]
+    k, group_size = data.draw(st.sampled_from(depths))
+    widths = [n for unit in (1, 8, 32) for n in range(unit, 13 * unit, unit) if kind.holds(k, n, group_size)]
+    layer = kind(k, data.draw(st.sampled_from(widths)), group_size, where, dtypes[1])
     x = layer.normal(m, dtypes[0])
     exact, magnitude = x.double() @ layer.dense, x.double().abs() @ layer.dense.abs()
     # Each weight is rounded at most once, each fp32 addition may truncate, and the sum is rounded once.
@@ -103,33 +134,59 @@ def test_every_element_is_within_the_rounding_bound(where, m, groups, group_size
 
 
 @each_route
-@pytest.mark.parametrize("m", [4, 40, 200])
-@pytest.mark.parametrize("size", [1e5, 1e-12])
-def test_bf16_never_passes_through_fp16(route, m, size):
-    layer = Layer(1024, 1024, 128, route.device)
-    x = layer.normal(m, BF16) * size
+@each_kind(PIPELINES)
+def test_bf16_never_passes_through_fp16(route, kind):
+    layer = kind(1024, 1024, 128, route.device)
     with route.taken_by(layer, BF16):
-        assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[BF16]
+        for m, size in itertools.product([4, 40, 200], [1e5, 1e-12]):
+            x = layer.normal(m, BF16) * size
+            assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[BF16], (m, size)
 
 
 @each_route
+@each_kind(only("gemm", "gemv", "decode", "gptq"))
 @pytest.mark.parametrize("m", [1, 200])
-def test_every_fp16_scale_reaches_bf16_unrounded(route, m):
+def test_every_fp16_scale_reaches_bf16_unrounded(route, kind, m):
     """Subnormal and negative ones too, against every code."""
     bits = torch.arange(0x7C00, dtype=torch.int16, device=route.device)
     scales = torch.cat([bits.view(FP16), -bits.view(FP16)])[None]
-    codes = (torch.arange(32, device=route.device) % 16)[:, None].expand(-1, scales.shape[1])
-    packed = pack(codes, scales, torch.zeros_like(codes[:1]))
+    codes = (torch.arange(64, device=route.device) % 16)[:, None].expand(-1, scales.shape[1])
+    layer = kind(64, 32, 64, route.device)
+    matmul = layer.bind(*kind.pack(codes, scales, torch.zeros_like(codes[:1])))
     expected = (codes * scales.double()).to(BF16)
-    with route.taken_by(Layer(32, 32, 32, route.device), BF16):
+    with route.taken_by(layer, BF16):
         for first in range(0, 16, m):
             rows = (first + torch.arange(m, device=route.device)) % 16
-            assert_same(gemm(torch.eye(32, dtype=BF16, device=route.device)[rows], *packed), expected[rows])
+            assert_same(matmul(torch.eye(64, dtype=BF16, device=route.device)[rows]), expected[rows])
 
 
 @each_route
-def test_a_nan_stays_in_its_own_row(route):
-    layer = Layer(576, 192, 64, route.device, exact=True)
+@each_dtype
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_gemv_fast_adds_any_stored_offset(route, dtypes, group_size):
+    """It need not be near a multiple of the scale, which may even be 0."""
+    layer = KINDS["decode"](256, 64, group_size, route.device, dtypes[1], exact=True)
+    scales = layer.scales * torch.randint_like(layer.scales, 2)
+    offsets = torch.randint_like(scales, -100, 100) / 256
+    matmul = layer.bind(*packers.gemv_fast(layer.codes, scales, offsets))
+    dense = layer.codes * scales[layer.group_of_row].double() + offsets[layer.group_of_row]
+    eye = torch.eye(layer.k, dtype=dtypes[0], device=route.device)
+    with route.taken_by(layer, dtypes[0]):
+        for rows in 8, 256:
+            assert_same(torch.cat([matmul(x) for x in eye.split(rows)]), dense.to(dtypes[0]), f"M = {rows}")
+
+
+@each_layer((only("act-order-v2", "exl2"), [(32768 + 128, 8, 128), (65536, 32, 128)]))
+def test_int16_indices_are_unsigned(device, make):
+    layer = make(device, exact=True)
+    x = layer.small_integers(3)
+    assert_same(layer(x), layer.expected(x))
+
+
+@each_route
+@each_kind(PIPELINES | only("uneven"))
+def test_a_nan_stays_in_its_own_row(route, kind):
+    layer = kind(576, 192, 64, route.device, exact=True)
     with route.taken_by(layer, FP16):
         for m in 5, 50, 150:
             layer(layer.normal(256).fill_(float("nan")))  # leaves NaN behind in shared memory
@@ -140,8 +197,9 @@ def test_a_nan_stays_in_its_own_row(route):
             assert_same(y[clean], layer.expected(x[clean]))
 
 
-def test_autocast_does_not_round_the_arithmetic(device):
-    layer = Layer(256, 64, 64, device)
+@each_kind(FUNCTIONS)
+def test_autocast_does_not_round_the_arithmetic(device, kind):
+    layer = kind(256, 64, 64, device)
     x = layer.normal(5)
     with torch.autocast(device.type, BF16):
         y = layer(x)

@@ -1,4 +1,4 @@
-"""Replays outputs recorded from the 0.0.7 package. They are not part of this repository."""
+"""Replays outputs recorded from other programs. They are not part of this repository."""
 
 import importlib
 import json
@@ -9,29 +9,39 @@ from pathlib import Path
 import pytest
 import torch
 
-import awq_ext
 from support import ROOT
 
 FOLDER = Path(os.environ.get("AWQ_KERNELS_TEST_VECTORS", ROOT.parent / "shared" / "vectors"))
 MANIFEST = FOLDER / "manifest.json"
+ALIASES = {"exllama_ext": "kernels_py.compat.exllama", "exl2_ops": "kernels_py.compat.aphrodite"}
+# How many cases there are, over all tiers, whose names start so.
+COUNTS = {
+    "awq_ext.gemm_": 8,
+    "awq_ext.dequantize_": 6,
+    "awq_ext.gemv_": 4,
+    "awq_ext.gemmv2_": 4,
+    "awq_v2_ext.": 9,
+    "exl_ext.": 10,
+    "exlv2_ext.": 19,
+    "exllama_ext.": 13,
+    "exl2_ops.": 3,
+}
+
+
+def module_named(name):
+    return importlib.import_module(ALIASES.get(name, name))
 
 
 @pytest.mark.skipif(
     not MANIFEST.exists(), reason="no recorded vectors; AWQ_KERNELS_TEST_VECTORS names their folder"
 )
-@pytest.mark.parametrize(("function", "count"), [("gemm_forward_cuda", 8), ("dequantize_weights_cuda", 6)])
-def test_recorded_cases_match(device, function, count):
+@pytest.mark.parametrize("prefix", COUNTS)
+def test_recorded_cases_match(device, prefix):
     from safetensors.torch import load_file
 
     run_case = runpy.run_path(str(FOLDER / "replay.py"))["run_case"]
-    wanted = {(awq_ext.__name__, function)}
-    cases = json.loads(MANIFEST.read_text())["cases"]
-    cases = [
-        case for case in cases if {(call["module"], call["function"]) for call in case["calls"]} == wanted
-    ]
-    assert len(cases) == count
+    cases = [case for case in json.loads(MANIFEST.read_text())["cases"] if case["name"].startswith(prefix)]
+    assert len(cases) == COUNTS[prefix]
     device = torch.empty(0, device=device).device
     for case in cases:
-        assert run_case(case, load_file(FOLDER / case["file"]), device, importlib.import_module) == [], case[
-            "name"
-        ]
+        assert run_case(case, load_file(FOLDER / case["file"]), device, module_named) == [], case["name"]
