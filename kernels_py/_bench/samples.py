@@ -80,7 +80,7 @@ class Sample:
     few_rows = math.inf  # clients call the second function above this
 
     def __init__(self, weights: Weights, scale_dtype: torch.dtype = torch.float16) -> None:
-        self.weights, self.scale_dtype, self.dense = weights, scale_dtype, weights.dense
+        self.weights, self.dense = weights, weights.dense
         self.tensors = [tensor.contiguous() for tensor in self.pack(weights, weights.scales.to(scale_dtype))]
 
     @staticmethod
@@ -100,10 +100,10 @@ class Sample:
         second = first if self.few_rows == math.inf else self.bind(self.functions[1], *tensors)
         return lambda x: (first if len(x) <= self.few_rows else second)(x)
 
-    def problem(self, device: torch.device, dtype: torch.dtype) -> Problem:
-        """At M = 1."""
-        w = self.weights
-        return Problem(device, 1, w.k, w.n, w.group_size, dtype, self.scale_dtype, self.layout)
+    @classmethod
+    def problem(cls, layer: Problem) -> Problem:
+        """What the planner is asked when this layout holds `layer`."""
+        return layer._replace(layout=cls.layout)
 
 
 class Gemm(Sample):
@@ -240,8 +240,12 @@ class Exl2(Sample):
         handle, n = self._handle(*tensors), self.weights.n
         return _into_new_output(lambda x, out: exlv2_ext.gemm_half_q_half(x, handle, out, False), n)
 
-    def problem(self, device: torch.device, dtype: torch.dtype) -> Problem:
-        return EXLV2.matrix(self._handle(*self.tensors)).problem(1, dtype)._replace(device=device)
+    @classmethod
+    def problem(cls, layer: Problem) -> Problem:
+        # K is padded by how the groups fall, which eight columns show as well as all.
+        narrow = cls(Weights(layer.k, 8, layer.group_size, torch.device("cpu")))
+        problem = EXLV2.matrix(narrow._handle(*narrow.tensors)).problem(layer.m, layer.dtype)
+        return problem._replace(device=layer.device, n=layer.n)
 
 
 SAMPLES: dict[str, type[Sample]] = {

@@ -88,9 +88,10 @@ def _cases(name: str, kind: type[Sample], device: torch.device) -> Iterator[Case
 
         x = sample.weights.draw(7, max(ROWS), k).double() - 3
         expected, x = (x @ sample.dense.double()).to(dtype), x.to(device, dtype)
+        loops = _loops(kind.problem(Problem(device, 1, k, n, group_size, dtype, scale_dtype)))
         for function in kind.functions:
             matmul = sample.bind(function, *tensors)
-            for loop, m in itertools.product(_loops(sample.problem(device, dtype)), ROWS):
+            for loop, m in itertools.product(loops, ROWS):
                 yield (
                     f"{name}, {function} ({loop or 'plain PyTorch'})",
                     f"{name_of(dtype)} x, M = {m}, {layer}",

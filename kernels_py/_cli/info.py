@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from kernels_py._arguments import resolve_group_size
-from kernels_py._bench.samples import SAMPLES, Sample, Weights
+from kernels_py._bench.samples import SAMPLES, Sample
 from kernels_py._cli import availability, options
 from kernels_py._native import Extension, extensions
 from kernels_py._plans import Problem
@@ -77,13 +77,11 @@ def _paths(kind: type[Sample], layer: Problem) -> list[str]:
         return ["plain PyTorch; the kernels need a CUDA device"]
     if reason := availability.why_unavailable(kind.layout, layer.device):
         return [f"will raise: {reason}"]
-    # EXL2 pads K by how its groups fall, which eight columns show as well as all.
-    narrow = kind(Weights(layer.k, 8, layer.group_size, torch.device("cpu")))
     try:
         return [
             f"{name}{text}"
             for name, dtype in options.DTYPES.items()
-            for text in _plans(narrow.problem(layer.device, dtype)._replace(n=layer.n))
+            for text in _plans(kind.problem(layer._replace(dtype=dtype)))
         ]
     except RuntimeError as error:
         return [f"will raise: {error}"]

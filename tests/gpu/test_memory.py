@@ -40,7 +40,9 @@ def test_no_copy_of_the_weights_is_made_or_kept(route, make):
             + (2 * m * problem.k if is_gathered else 0)
             + (2 * padded_outputs if layer.n % 8 != 0 else 0)
         )
-        assert after["requested_bytes.all.peak"] - before <= y.nbytes + scratch, f"M = {m}"
+        unused = y.nbytes + scratch - (after["requested_bytes.all.peak"] - before)
+        # A padded output need not live at the same time as both y and the workspace.
+        assert unused == 0 if layer.n % 8 == 0 else unused >= 0, f"M = {m}"
         assert after["requested_bytes.all.current"] - before == y.nbytes, f"M = {m}"
         del y
 
