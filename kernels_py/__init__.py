@@ -8,14 +8,14 @@ __all__ = ["QuantLinear", "convert", "force_main_loop", "pack", "pack_exl2", "qu
 
 if TYPE_CHECKING:
     from kernels_py._convert import convert, pack, unpack
-    from kernels_py._linear import QuantLinear
+    from kernels_py._layers.linear import QuantLinear
     from kernels_py._pack_exl2 import pack_exl2
     from kernels_py._plans import force_main_loop
     from kernels_py._quantize import quantize
 
 # Imported on first use, so that setup.py can read _build before torch or any extension exists.
 _HOMES = {
-    "QuantLinear": "_linear",
+    "QuantLinear": "_layers.linear",
     "convert": "_convert",
     "force_main_loop": "_plans",
     "pack": "_convert",

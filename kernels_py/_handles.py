@@ -5,7 +5,6 @@ Clients never free a handle, so the handle itself owns the matrix, and the table
 
 import itertools
 import secrets
-import threading
 import weakref
 from typing import Any
 
@@ -36,23 +35,23 @@ class Handles:
 
     def __init__(self, family_name: str) -> None:
         self._family = family_name
-        self._slots: weakref.WeakValueDictionary[int, _Slot] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
+        # Not a WeakValueDictionary, which torch.compile cannot trace.
+        self._slots: dict[int, weakref.ref[_Slot]] = {}
 
     def make(self, matrix: Matrix | None) -> int:
         """Without a matrix, the handle is stale from the start."""
-        handle = Handle(next(_numbers))
+        number = next(_numbers)
+        handle = Handle(number)
         handle.slot = _Slot(self._family, matrix)
-        with self._lock:
-            self._slots[int(handle)] = handle.slot
+        self._slots[number] = weakref.ref(handle.slot, lambda _: self._slots.pop(number, None))
         return handle
 
     def matrix(self, handle: int) -> Matrix:
-        # Reading the slot and not the number lets torch.compile share a graph between layers.
         if isinstance(handle, Handle):
             slot: _Slot | None = handle.slot
         elif isinstance(handle, int):
-            slot = self._slots.get(handle)
+            reference = self._slots.get(handle)
+            slot = None if reference is None else reference()
         else:
             reject("handle", "an int", type(handle).__name__)
         if slot is None:
@@ -65,10 +64,9 @@ class Handles:
         return matrix
 
     def clear(self) -> None:
-        with self._lock:
-            for slot in self._slots.values():
+        for reference in self._slots.copy().values():  # other threads may be making or dropping handles
+            if (slot := reference()) is not None:
                 slot.matrix = None
-            self._slots.clear()
 
 
 EXL, EXLV2 = Handles("exl_ext"), Handles("exlv2_ext")

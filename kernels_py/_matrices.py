@@ -34,7 +34,7 @@ class GptqMatrix:
             arrangement = act_order.arrange(act_order.read_g_idx(g_idx, self.k, groups), groups)
         # Aliases, which stay as they were checked if the caller rebinds a parameter's data.
         self.qweight, self.scales, self.qzeros = qweight.detach(), scales.detach(), qzeros.detach()
-        self.group_size = arrangement.group_size
+        self.group_size, self.has_uneven_groups = arrangement.group_size, arrangement.groups is not None
         self.sources: torch.Tensor | None = None
         if arrangement.sources is not None:
             self.sources = arrangement.sources.to(self.device)

@@ -26,7 +26,7 @@ from kernels_py._formats import exl2, gptq
 from kernels_py._formats.common import Slabs
 from kernels_py._native import extension_of_layout
 
-Result = TypeVar("Result", Tensor, None)
+Result = TypeVar("Result")
 
 _library = torch.library.Library("awq_kernels", "DEF")
 

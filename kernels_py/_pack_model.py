@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from kernels_py._linear import QuantLinear
+from kernels_py._layers.linear import QuantLinear
 
 
 class Report(NamedTuple):

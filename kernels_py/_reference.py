@@ -6,9 +6,10 @@ from kernels_py._formats.common import Slabs
 
 
 @torch.no_grad()
-def dequantize(dense: torch.Tensor, slabs: Slabs) -> torch.Tensor:
+def dequantize(dense: torch.Tensor, slabs: Slabs, sources: torch.Tensor | None = None) -> torch.Tensor:
+    rows = None if sources is None else positions(sources, dense.shape[0])
     for columns, weights in slabs:
-        dense[..., columns] = weights
+        dense[..., columns] = weights if rows is None else weights[rows]
     return dense
 
 

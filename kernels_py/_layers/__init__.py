@@ -1,0 +1,1 @@
+"""QuantLinear, and for each layout a storage that knows its buffers."""

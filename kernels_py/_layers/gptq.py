@@ -1,0 +1,127 @@
+"""GPTQ layers. One with act-order holds `sorted_qweight` in place of `qweight`, and restores that to save."""
+
+from typing import Any
+
+import torch
+
+from kernels_py import _ops, _reference
+from kernels_py._arguments import reject
+from kernels_py._convert import pack
+from kernels_py._formats import gptq
+from kernels_py._formats.common import ceil_div
+from kernels_py._layers.storage import (
+    Bits,
+    GroupSize,
+    Storage,
+    expect_four_bits,
+    expect_multiple,
+    read_group_size,
+)
+from kernels_py._matrices import GptqMatrix
+from kernels_py._quantize import quantize
+
+
+class GptqStorage(Storage):
+    derived_names = ("sorted_qweight", "sorted_scales", "sorted_qzeros", "sources")
+    group_size: int
+
+    def __init__(self, k: int, n: int, group_size: GroupSize) -> None:
+        expect_multiple("in_features", k, 8)
+        expect_multiple("out_features", n, 8)
+        size = read_group_size(group_size)
+        if size <= 0 and size != -1:
+            reject("group_size", "-1 or a positive number", size)
+        super().__init__(k, n, k if size == -1 else min(size, k))
+        self._sorted_group_size = self.group_size
+        self._has_loaded_g_idx = False
+        # The buffers that the derived ones come from. Loaders that bypass load_state_dict replace them.
+        self._g_idx: torch.Tensor | None = None
+        self._scales: torch.Tensor | None = None
+        self._qzeros: torch.Tensor | None = None
+
+    def blank(self, device: torch.device | str | None) -> dict[str, torch.Tensor]:
+        groups = ceil_div(self.k, self.group_size)
+        return {
+            "qweight": torch.zeros(self.k // 8, self.n, dtype=torch.int32, device=device),
+            "scales": torch.zeros(groups, self.n, dtype=torch.float16, device=device),
+            "qzeros": torch.zeros(groups, self.n // 8, dtype=torch.int32, device=device),
+            "g_idx": self._groups_in_order(device),
+        }
+
+    def round(self, weight: torch.Tensor, group_size: GroupSize, bits: Bits) -> dict[str, torch.Tensor]:
+        expect_four_bits(bits)
+        if missing := -self.k % self.group_size:  # every group's range holds 0, so these rows change nothing
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, missing))
+        codes, scales, zeros = quantize(weight, self.group_size)
+        packed = pack(codes[: self.k], scales, zeros, layout="gptq")
+        return {**packed._asdict(), "g_idx": self._groups_in_order(weight.device)}
+
+    def operands(self, layer: Any) -> tuple[torch.Tensor | None, ...]:
+        sources = layer.sources
+        if sources is None:
+            return layer.qweight, layer.scales, layer.qzeros, None
+        if layer.sorted_scales is None:
+            return layer.sorted_qweight, layer.scales, layer.qzeros, sources
+        return layer.sorted_qweight, layer.sorted_scales, layer.sorted_qzeros, sources
+
+    def multiply(self, x: torch.Tensor, *operands: Any) -> torch.Tensor:
+        qweight, scales, qzeros, sources = operands
+        y = x.new_empty(x.shape[0], self.n)
+        _ops.gptq_gemm(x, qweight, scales, qzeros, self._sorted_group_size, sources, y)
+        return y
+
+    def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:
+        qweight, scales, qzeros, sources = operands
+        slabs = gptq.slabs(qweight, scales, qzeros, self._sorted_group_size)
+        return _reference.dequantize(scales.new_empty(self.k, self.n, dtype=dtype), slabs, sources)
+
+    def is_prepared(self, layer: Any) -> bool:
+        if self._g_idx is None or layer.g_idx is not self._g_idx:
+            return False
+        if self._scales is not None and (
+            layer.scales is not self._scales or layer.qzeros is not self._qzeros
+        ):
+            return False
+        return layer.sources is None or layer.qweight is None
+
+    def mark_prepared(self, layer: Any, is_prepared: bool) -> None:
+        self._g_idx = layer.g_idx if is_prepared else None
+        has_copies = is_prepared and layer.sorted_scales is not None
+        self._scales, self._qzeros = (layer.scales, layer.qzeros) if has_copies else (None, None)
+
+    def prepare(self, layer: Any) -> None:
+        self._unsort(layer)
+        if any(tensor.is_meta for tensor in (layer.qweight, layer.scales, layer.qzeros, layer.g_idx)):
+            return
+        gptq.check(layer.qweight, layer.scales, layer.qzeros, self.group_size)
+        # Some old files write zeros for "absent". Unlike a handle, a layer has been told its group size.
+        g_idx = layer.g_idx if layer.g_idx.any() else self._groups_in_order("cpu")
+        matrix = GptqMatrix(layer.qweight, layer.scales, layer.qzeros, g_idx)
+        self._sorted_group_size = matrix.group_size
+        if matrix.sources is not None:
+            layer.qweight, layer.sorted_qweight, layer.sources = None, matrix.qweight, matrix.sources
+        if matrix.has_uneven_groups:
+            layer.sorted_scales, layer.sorted_qzeros = matrix.scales, matrix.qzeros
+        self.mark_prepared(layer, True)
+
+    def before_load(self, layer: Any, incoming: dict[str, Any]) -> None:
+        if "g_idx" in incoming:
+            self._has_loaded_g_idx = True
+        elif "qweight" in incoming and not self._has_loaded_g_idx and layer.sources is None:
+            # Files from before act-order have none.
+            incoming["g_idx"] = self._groups_in_order(incoming["qweight"].device)
+        self._unsort(layer)
+
+    def restored(self, layer: Any) -> dict[str, torch.Tensor]:
+        if layer.qweight is not None:
+            return {}
+        return {"qweight": gptq.take_rows(layer.sorted_qweight, _reference.positions(layer.sources, self.k))}
+
+    def _unsort(self, layer: Any) -> None:
+        self.mark_prepared(layer, False)
+        for name, tensor in (self.restored(layer) | dict.fromkeys(self.derived_names)).items():
+            setattr(layer, name, tensor)
+        self._sorted_group_size = self.group_size
+
+    def _groups_in_order(self, device: torch.device | str | None) -> torch.Tensor:
+        return torch.arange(self.k, dtype=torch.int32, device=device) // self.group_size

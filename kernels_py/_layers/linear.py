@@ -1,0 +1,157 @@
+"""A quantized replacement for nn.Linear."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from kernels_py._arguments import FLOAT_DTYPES, reject
+from kernels_py._layers.awq import GemmStorage, GemvFastStorage, GemvStorage
+from kernels_py._layers.exl2 import Exl2Storage
+from kernels_py._layers.gptq import GptqStorage
+from kernels_py._layers.storage import Bits, GroupSize, Storage
+
+STORAGES: dict[str, Callable[[int, int, GroupSize], Storage]] = {
+    "gemm": GemmStorage,
+    "gemv": GemvStorage,
+    "gemv_fast": GemvFastStorage,
+    "gptq": GptqStorage,
+    "exl2": Exl2Storage,
+}
+
+
+class _MatmulWithInputGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, storage: Storage, *operands: torch.Tensor | None) -> torch.Tensor:
+        ctx.storage = storage
+        ctx.save_for_backward(*operands)
+        return storage.multiply(x, *operands)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        operands = ctx.saved_tensors
+        weights = ctx.storage.dense(gradient.dtype, *operands)
+        return gradient @ weights.T, None, *[None] * len(operands)
+
+
+class QuantLinear(nn.Module):
+    """y = x @ W + bias, for float16 or bfloat16 x of shape [..., in_features].
+
+    Its state dict is that of a checkpoint's layer in `layout`. `dtype` is the bias's. Scales keep their own
+    dtype when the module is cast. The weights are frozen; gradients flow to x.
+    """
+
+    bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        layout: str = "gemm",
+        group_size: GroupSize = 128,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.float16,
+    ) -> None:
+        super().__init__()
+        if layout not in STORAGES:
+            reject("layout", f"one of {', '.join(STORAGES)}", repr(layout))
+        self._storage = STORAGES[layout](in_features, out_features, group_size)
+        self.in_features, self.out_features = in_features, out_features
+        self.layout, self.group_size = layout, self._storage.group_size
+        blank = self._storage.blank(device)
+        self._weight_names = tuple(blank)
+        for name, tensor in blank.items():
+            self.register_buffer(name, tensor)
+        self.register_buffer("bias", torch.zeros(out_features, dtype=dtype, device=device) if bias else None)
+        for name in self._storage.derived_names:
+            self.register_buffer(name, None, persistent=False)
+        self._storage.prepare(self)
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, *, layout: str = "gemm", group_size: GroupSize = 128, bits: Bits = None
+    ) -> "QuantLinear":
+        """Rounds a dense layer to nearest, on its own device, and leaves it as it was.
+
+        For "exl2", `bits` (4 by default) and `group_size` are those of `pack_exl2`.
+        """
+        features = linear.in_features, linear.out_features
+        layer = cls(*features, False, layout=layout, group_size=group_size, device="meta")
+        for name, tensor in layer._storage.round(linear.weight.detach().T, group_size, bits).items():
+            setattr(layer, name, tensor)
+        if linear.bias is not None:
+            layer.bias = linear.bias.detach().clone()
+        layer._storage.prepare(layer)
+        return layer
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            reject("x", f"shape [..., {self.in_features}]", list(x.shape))
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        storage, rows = self._storage, x.reshape(-1, self.in_features)
+        if not storage.is_prepared(self):
+            with torch.inference_mode(False):  # or what it derives could never serve a backward pass
+                storage.prepare(self)
+        if x.requires_grad and torch.is_grad_enabled():
+            y: torch.Tensor = _MatmulWithInputGradient.apply(rows, storage, *storage.operands(self))
+        else:
+            y = storage.multiply(rows, *storage.operands(self))
+        if (bias := self.bias) is not None:
+            y.add_(bias)
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        groups = "" if self.group_size is None else f", group_size={self.group_size}"
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, layout={self.layout!r}{groups}"
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantLinear":
+        weights = [self._buffers[name] for name in self._weight_names]
+        derived = [self._buffers[name] for name in self._storage.derived_names]
+
+        def keeping_the_bits(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            if any(tensor is each for each in derived):  # the kernels index by these, even after to_empty
+                must_keep = result is not tensor
+            else:
+                must_keep = result.dtype != tensor.dtype and any(tensor is each for each in weights)
+            if must_keep and tensor.is_meta:
+                return torch.empty_like(tensor, device=result.device)
+            return tensor.to(result.device) if must_keep else result
+
+        was_prepared = self._storage.is_prepared(self)
+        super()._apply(keeping_the_bits, recurse)
+        has_data = not any(buffer.is_meta for buffer in self.buffers(recurse=False))
+        self._storage.mark_prepared(self, was_prepared and has_data)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self._storage.restored(self).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        incoming = {key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)}
+        # A hook may yet rename some other key to one of ours.
+        if incoming.keys().isdisjoint(self._weight_names) and not self._load_state_dict_pre_hooks:
+            return super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._storage.before_load(self, incoming)
+        for name in self._weight_names:
+            present, dtype = getattr(self, name), getattr(incoming.get(name), "dtype", None)
+            if present.is_floating_point() and dtype in FLOAT_DTYPES:
+                setattr(self, name, present.to(dtype))  # or loading would round the scales
+        amended = {prefix + name: value for name, value in incoming.items()}
+        super()._load_from_state_dict(amended, prefix, *args, **kwargs)
+        try:
+            self._storage.prepare(self)
+        except ValueError:
+            # The rest may be in another shard. If it never comes, the first call raises.
+            if incoming.keys() >= set(self._weight_names):
+                raise
