@@ -4,14 +4,105 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernels_py import pack, quantize, unpack
-from support import BF16, FP16, assert_same
+from support import BF16, FP16, assert_same, refused
 
 
-def test_a_word_worked_out_on_paper():
+def test_a_gemm_word_worked_out_on_paper():
     codes = torch.tensor([[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]])
     qweight, _, qzeros = pack(codes, torch.ones(1, 16, dtype=FP16), codes.flip(1))
     assert qweight.tolist() == [[0x75316420, 0xFDB9ECA8 - 2**32]]
     assert qzeros.tolist() == [[0x8ACE9BDF - 2**32, 0x02461357]]
+
+
+def test_gemv_words_worked_out_on_paper():
+    codes, scales, zeros = (
+        torch.arange(16)[:, None],
+        torch.tensor([[0.5], [2.0]]).half(),
+        torch.tensor([[3], [9]]),
+    )
+    qweight, scales, qzeros = pack(codes, scales, zeros, layout="gemv")
+    assert qweight.tolist() == [[0x76543210, 0xFEDCBA98 - 2**32]]
+    assert (scales.tolist(), qzeros.tolist()) == ([[0.5, 2, 0, 0, 0, 0, 0, 0]], [[0x93]])
+
+
+@pytest.mark.parametrize(
+    ("k", "group_size", "padded"),
+    [(11008, 128, 88), (320, 64, 16), (1088, 64, 32), (64, 32, 32), (512, 256, 8)],
+)
+def test_the_gemv_layouts_pad_their_groups(k, group_size, padded):
+    zeros = torch.ones(k // group_size, 4).int()
+    values = torch.ones(k, 4).int(), zeros.half(), zeros
+    assert [t.shape for t in pack(*values, layout="gemv")] == [(4, k // 8), (4, padded), (4, padded // 8)]
+    assert [t.shape for t in pack(*values, layout="gemv_fast")] == [(1, k), (padded, 4), (padded, 4)]
+
+
+def test_gemv_fast_words_worked_out_on_paper():
+    codes = torch.zeros(128, 8).int()
+    codes[[0, 8, 16, 24], 0] = torch.tensor([1, 2, 3, 12]).int()
+    codes[1, 0], codes[39, 1], codes[64 + 32 + 8 + 2, 7] = 5, 6, 7
+    scales, zeros = torch.full((1, 8), 1 + 2**-10).half(), torch.full((1, 8), 3)
+    qweight, _, qzeros = pack(codes, scales, zeros, layout="gemv_fast")
+    assert qweight.dtype == torch.int16
+    assert {(row, word): int(qweight[row, word]) for row, word in qweight.nonzero().tolist()} == {
+        (0, 0): 0xC321 - 2**16,
+        (0, 1): 0x0005,
+        (0, 16 + 8 + 7): 0x0006,
+        (1, 64 + 48 + 8 + 2): 0x0070,
+    }
+    # 3 + 3 * 2^-10 is halfway between two float16 numbers, and rounds to the even one.
+    assert qzeros.tolist() == [[-3 - 2**-8] * 8] + [[0] * 8] * 7
+
+
+def test_gptq_words_worked_out_on_paper():
+    codes, zeros = torch.arange(16)[:, None].expand(16, 8), torch.tensor([[0, 1, 2, 0, 0, 15, 8, 4]])
+    qweight, scales, qzeros = pack(codes, torch.ones(1, 8).half(), zeros, layout="gptq")
+    assert qweight.tolist() == [[0x76543210] * 8, [0xFEDCBA98 - 2**32] * 8]
+    assert qzeros.tolist() == [[0x37EFF10F]]
+    assert unpack(qweight, scales, qzeros, layout="gptq").zeros.tolist() == zeros.tolist()
+
+
+@given(
+    layout=st.sampled_from(["gemv", "gemv_fast", "gptq"]),
+    groups=st.sampled_from([2, 6, 10, 34]),
+    group_size=st.sampled_from([32, 64, 128, 160]),
+    n=st.sampled_from([0, 8, 40]),
+    dtype=st.sampled_from([FP16, BF16]),
+)
+def test_unpack_undoes_pack(layout, groups, group_size, n, dtype):
+    codes = torch.randint(16, (groups * group_size, n), dtype=torch.uint8)
+    zeros = torch.randint(16, (groups, n), dtype=torch.uint8)
+    scales = (torch.rand(zeros.shape) - 2).to(dtype)
+    packed = pack(codes, scales, zeros, layout=layout)
+    assert_same(unpack(*packed, layout=layout, group_size=group_size), (codes, scales, zeros))
+
+
+@pytest.mark.parametrize("layout", ["gemv", "gemv_fast"])
+def test_unpack_does_not_guess_a_group_size(layout):
+    packed = pack(torch.ones(1024, 4).int(), torch.ones(4, 4).half(), torch.ones(4, 4).int(), layout=layout)
+    with refused(
+        "group_size: expected one of [128, 256, 512, 1024], since the shapes fit each of them, got None"
+    ):
+        unpack(*packed, layout=layout)
+    with pytest.raises(ValueError, match="scales: expected shape"):
+        unpack(*packed, layout=layout, group_size=64)
+    with pytest.raises(ValueError, match=r"scales: expected a padded .* for each group of K = 1024"):
+        unpack(packed.qweight, packed.scales[:3, :3], packed.qzeros, layout=layout)
+
+
+@pytest.mark.parametrize(
+    ("layout", "k", "n", "scale", "message"),
+    [
+        ("gemv", 12, 8, 1, "codes: expected shape [K, N] with K a positive multiple of 8, got [12, 8]"),
+        ("gemv_fast", 32, 8, 1, "with K a positive multiple of 64 and N of 4, got [32, 8]"),
+        ("gemv_fast", 64, 6, 1, "with K a positive multiple of 64 and N of 4, got [64, 6]"),
+        ("gemv_fast", 64, 8, 5000, "products with the zero points that fit float16, got NaN or infinity"),
+        ("gptq", 8, 4, 1, "codes: expected shape [K, N] with K > 0 and both multiples of 8, got [8, 4]"),
+        ("exl2", 64, 8, 1, "layout: expected one of gemm, gemv, gemv_fast, gptq, got 'exl2'"),
+    ],
+)
+def test_each_layout_has_its_own_limits(layout, k, n, scale, message):
+    with refused(message):
+        pack(torch.ones(k, n).int(), torch.full((1, n), scale).half(), torch.full((1, n), 15), layout=layout)
 
 
 @given(
@@ -20,7 +111,7 @@ def test_a_word_worked_out_on_paper():
     group_size=st.integers(1, 40),
     words=st.integers(0, 5),
 )
-def test_unpack_undoes_pack(experts, groups, group_size, words):
+def test_unpack_undoes_pack_with_experts(experts, groups, group_size, words):
     codes = torch.randint(16, (*experts, groups * group_size, 8 * words), dtype=torch.uint8)
     zeros = torch.randint(16, (*experts, groups, 8 * words), dtype=torch.uint8)
     scales = torch.rand(zeros.shape).half()

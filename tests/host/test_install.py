@@ -1,13 +1,41 @@
 """The tests run the installed package. From the checkout's root, the source folders would hide it."""
 
+import importlib
 import inspect
 import subprocess
 import sys
 from pathlib import Path
 
-import awq_ext
+import pytest
+
 import kernels_py
 from support import ROOT
+
+SIGNATURES = {
+    "awq_ext": {
+        "gemm_forward_cuda": "x qweight scales qzeros split_k_iters",
+        "dequantize_weights_cuda": "qweight scales qzeros split_k_iters thx thy dbg",
+        "gemv_forward_cuda": "x qweight scales qzeros group_size",
+        "gemmv2_forward_cuda": "x qweight scales qzeros group_size split_k_iters",
+    },
+    "awq_v2_ext": {
+        "gemv_forward_cuda_decode": "x qweight scales qzeros m n k group_size",
+        "gemm_forward_cuda_prefill": "x qweight scales qzeros",
+    },
+    "exl_ext": {
+        "make_q4": "qweight qzeros scales g_idx device",
+        "q4_matmul": "x handle out",
+        "set_tuning_params": "matmul_recons_thd matmul_fused_remap matmul_no_half2",
+        "prepare_buffers": "device temp_state temp_dq",
+        "cleanup_buffers_cuda": "",
+        "cleanup": "",
+    },
+    "exlv2_ext": {
+        "make_q_matrix": "q_weight q_perm q_invperm q_scale q_scale_max q_groups "
+        "gptq_qzeros gptq_scales gptq_g_idx temp_dq",
+        "gemm_half_q_half": "a handle c force_cuda",
+    },
+}
 
 
 def test_the_installed_python_is_this_checkouts():
@@ -15,44 +43,60 @@ def test_the_installed_python_is_this_checkouts():
     assert installed != ROOT / "kernels_py", "the checkout hides the installed package; use scripts/test"
     for source in (ROOT / "kernels_py").rglob("*.py"):
         assert (installed / source.relative_to(ROOT / "kernels_py")).read_text() == source.read_text(), source
-    assert Path(awq_ext.__file__).read_text() == (ROOT / "modules" / "awq_ext.py").read_text()
+    for source in (ROOT / "modules").glob("*.py"):
+        assert Path(importlib.import_module(source.stem).__file__).read_text() == source.read_text(), source
 
 
-def test_awq_ext_imports_before_torch(tmp_path):
-    script = (
-        "import awq_ext; from kernels_py._native import extension as e; assert e.module or not e.is_built"
-    )
+@pytest.mark.parametrize("module", SIGNATURES)
+def test_each_module_imports_before_torch(tmp_path, module):
+    script = f"""
+import {module}
+from kernels_py._native import extensions
+assert all(extension.module or not extension.is_built for extension in extensions.values())
+"""
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_without_kernels_the_cpu_works_and_cuda_raises(tmp_path):
     script = """
 import sys
-sys.modules["kernels_py._awq_ext"] = None
-import pytest, torch, awq_ext, kernels_py
-packed = kernels_py.pack(torch.full((32, 8), 3), torch.ones(1, 8).half(), torch.ones(1, 8).int())
-x = torch.ones(1, 32).half()
-assert awq_ext.gemm_forward_cuda(x, *packed, 8).tolist() == [[64] * 8]
-as_cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-with pytest.raises(RuntimeError, match="cannot run on a GPU: .* holds no compiled kernels"):
-    torch.ops.awq_kernels.awq_gemm.default.redispatch(as_cuda, x, *packed)
+from kernels_py._build.manifest import EXTENSIONS
+sys.modules.update({f"kernels_py.{name}": None for name in EXTENSIONS})
+import pytest, torch, kernels_py
+from torch.utils._python_dispatch import TorchDispatchMode
+
+class AsCuda(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args, kwargs=None):
+        if op.namespace == "awq_kernels":
+            return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args)
+        return op(*args, **(kwargs or {}))
+
+dense = torch.nn.Linear(128, 8, bias=False)
+torch.nn.init.constant_(dense.weight, -15 / 16)
+x = torch.ones(1, 128).half()
+for layout in "gemm", "gemv", "gemv_fast", "gptq", "exl2":
+    linear = kernels_py.QuantLinear.from_linear(dense, layout=layout)
+    assert linear(x).tolist() == [[pytest.approx(-120, rel=1 / 16 if layout == "exl2" else 0)] * 8]
+    with AsCuda(), pytest.raises(RuntimeError, match="cannot run on a GPU: .* holds no compiled kernels"):
+        linear(x)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
-def test_the_old_packages_signatures():
+@pytest.mark.parametrize("module_name", SIGNATURES)
+def test_the_old_packages_signatures(module_name):
     def positional(function):
         parameters = inspect.signature(function).parameters.values()
         assert all(p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in parameters)
         return " ".join(p.name for p in parameters)
 
-    assert {name: positional(getattr(awq_ext, name)) for name in awq_ext.__all__} == {
-        "gemm_forward_cuda": "x qweight scales qzeros split_k_iters",
-        "dequantize_weights_cuda": "qweight scales qzeros split_k_iters thx thy dbg",
-    }
+    module = importlib.import_module(module_name)
+    assert {name: positional(getattr(module, name)) for name in module.__all__} == SIGNATURES[module_name]
 
 
 def test_public_names():
-    assert kernels_py.__all__ == ["QuantLinear", "force_main_loop", "pack", "quantize", "unpack"]
+    assert (
+        " ".join(kernels_py.__all__) == "QuantLinear convert force_main_loop pack pack_exl2 quantize unpack"
+    )
     assert all(callable(getattr(kernels_py, name)) for name in kernels_py.__all__)
     assert not hasattr(kernels_py, "no_such_name")
