@@ -22,21 +22,37 @@ def cuda_extensions(cuda: toolkit.Toolkit) -> dict[str, Any]:
     targets = flags.parse_targets(os.environ.get("TORCH_CUDA_ARCH_LIST"), cuda.capabilities)
     print(f"autoawq-kernels: compiling {flags.describe(targets)} with CUDA {cuda.version}")
     extensions = []
-    for name, sources in manifest.SOURCES.items():
+    for name, contents in manifest.EXTENSIONS.items():
+        own_targets = [target for target in targets if target.capability >= contents.oldest_capability]
+        if not own_targets:
+            print(f"autoawq-kernels: leaving out {name}, which none of these architectures can run")
+            continue
         extension = cpp_extension.CUDAExtension(
             f"kernels_py.{name}",
-            [f"{manifest.FOLDER}/{source}" for source in sources],
+            [f"{manifest.FOLDER}/{source}" for source in manifest.sources(name)],
             include_dirs=[str(ROOT / manifest.FOLDER)],
             library_dirs=list(cuda.library_dirs),
-            extra_compile_args=flags.compile_flags(targets, cuda.version, manifest.source_digest(ROOT)),
+            extra_compile_args=flags.compile_flags(own_targets, cuda.version, manifest.source_digest(ROOT)),
             extra_link_args=list(flags.LINK_FLAGS),
             py_limited_api=True,
         )
         extension.libraries = list(flags.LIBRARIES)
         extensions.append(extension)
+
+    class BuildEachApart(cpp_extension.BuildExtension):
+        """Extensions compile the shared sources with their own flags, so they cannot share the objects."""
+
+        build_temp: str
+
+        def build_extension(self, extension: Any) -> None:
+            shared = self.build_temp
+            self.build_temp = str(Path(shared, extension.name))
+            super().build_extension(extension)
+            self.build_temp = shared
+
     return {
         "ext_modules": extensions,
-        "cmdclass": {"build_ext": cpp_extension.BuildExtension},
+        "cmdclass": {"build_ext": BuildEachApart},
         # Forced, so that ninja decides what is stale: setuptools sees neither headers nor flags.
         "options": {"bdist_wheel": {"py_limited_api": "cp310"}, "build_ext": {"force": True}},
     }

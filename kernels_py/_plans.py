@@ -3,12 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from kernels_py._arguments import reject
-from kernels_py._native import extension
+from kernels_py._native import extension_of_layout, extensions
 
 MAIN_LOOPS = ("wgmma", "mma", "simt")
 
@@ -34,21 +34,24 @@ class Problem(NamedTuple):
     group_size: int
     dtype: torch.dtype = torch.float16
     scale_dtype: torch.dtype = torch.float16
+    layout: str = "gemm"
+    bits: int = 4  # the widest codes'
 
     def plan(self) -> Plan:
-        return Plan(**extension.require().chosen_plan(*self._native()))
+        return Plan(**self._ask("chosen_plan"))
 
     def candidates(self) -> list[Plan]:
-        return [Plan(**plan) for plan in extension.require().candidates(*self._native())]
+        return [Plan(**plan) for plan in self._ask("candidates")]
 
     def obstacles(self) -> dict[str, str | None]:
         """For each main loop, fastest first, why it cannot run this problem."""
-        return dict(extension.require().obstacles(*self._native()))
+        return dict(self._ask("obstacles"))
 
-    def _native(self) -> tuple[int, ...]:
+    def _ask(self, question: str) -> Any:
         index = torch.cuda.current_device() if self.device.index is None else self.device.index
         is_bf16 = (self.dtype == torch.bfloat16, self.scale_dtype == torch.bfloat16)
-        return (index, self.m, self.k, self.n, self.group_size, *is_bf16)
+        answer = getattr(extension_of_layout[self.layout].require(), question)
+        return answer(index, self.m, self.k, self.n, self.group_size, *is_bf16, self.layout, self.bits)
 
 
 class Override(NamedTuple):
@@ -64,8 +67,9 @@ _thread = threading.local()
 def overriding(override: Override) -> Iterator[None]:
     def apply(value: Override) -> None:
         _thread.override = value
-        if extension.module is not None:
-            extension.module.force(*value)
+        for extension in extensions.values():
+            if extension.module is not None:
+                extension.module.force(*value)
 
     previous = getattr(_thread, "override", Override())
     apply(override)

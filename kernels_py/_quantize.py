@@ -33,8 +33,9 @@ def quantize(
     if not (low.isfinite() & high.isfinite()).all():
         reject("weight", "finite values", "NaN or infinity")
 
-    scales = round_up((high - low) / MAX_CODE, scale_dtype)
-    step = torch.where(scales == 0, 1.0, scales.float())
+    # Never 0, which the GEMV-fast layout could not tell from its padding.
+    scales = round_up(((high - low) / MAX_CODE).clamp(min=torch.finfo(torch.float32).tiny), scale_dtype)
+    step = scales.float()
     zeros = (-low / step).round()
     extremes = torch.maximum(zeros, ((high / step).round() + zeros).clamp(max=MAX_CODE) - zeros) * step
     if not extremes.to(scale_dtype).isfinite().all():

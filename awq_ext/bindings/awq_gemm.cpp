@@ -3,22 +3,17 @@
 
 #include <vector>
 
-#include "bindings/arguments.h"
-#include "bindings/planner.h"
+#include "bindings/operands.h"
 
 namespace awq {
 namespace {
 
-// Checked weights, and the copies made of any that were strided or unaligned. Experts are stacked along K.
+// Checked weights. Experts are stacked along K.
 class PackedWeights {
  public:
   PackedWeights(const Tensor& qweight, const Tensor& scales, const Tensor& qzeros, bool allow_experts)
       : qweight_(qweight), scales_(scales), qzeros_(qzeros) {
-    expect_same_device("scales", scales, "qweight", qweight);
-    expect_same_device("qzeros", qzeros, "qweight", qweight);
-    expect_dtype("qweight", qweight, {ScalarType::Int});
-    expect_dtype("scales", scales, {ScalarType::Half, ScalarType::BFloat16});
-    expect_dtype("qzeros", qzeros, {ScalarType::Int});
+    check_packed(qweight, ScalarType::Int, scales, qzeros);
     const Sizes sizes = qweight.sizes();
     const size_t rank = sizes.size();
     if (!(rank == 2 || (rank == 3 && allow_experts)) || sizes[rank - 2] == 0) {
@@ -44,71 +39,44 @@ class PackedWeights {
   int k() const { return k_; }
   int n() const { return n_; }
 
-  AwqGemm layout(const DeviceScope& scope) {
-    for (Tensor* tensor : {&qweight_, &scales_, &qzeros_}) *tensor = scope.contiguous_and_aligned(*tensor);
-    return {static_cast<const uint32_t*>(qweight_.data_ptr()),
-            static_cast<const uint32_t*>(qzeros_.data_ptr()),
-            scales_.data_ptr(),
+  AwqGemm layout(Pointers& pointers) const {
+    return {pointers.to<uint32_t>(qweight_),
+            pointers.to<uint32_t>(qzeros_),
+            pointers.to(scales_),
             k_,
             n_,
             group_size_};
   }
 
  private:
-  Tensor qweight_, scales_, qzeros_;
+  const Tensor &qweight_, &scales_, &qzeros_;
   int k_, n_, group_size_;
 };
 
-// `x` itself if its rows are whole, aligned 16-byte vectors, and otherwise a copy padded to be so.
-Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope) {
-  const int64_t k = x.size(1), padded_k = round_up<int64_t>(k, 8);
-  const bool rows_aligned = is_aligned(x.data_ptr()) && x.stride(0) % 8 == 0 && x.stride(0) >= k;
-  if (k == padded_k && rows_aligned && x.stride(1) == 1) return x;
-  Tensor padded = scope.empty({x.size(0), padded_k}, x.scalar_type());
-  if (k < padded_k) torch::stable::zero_(padded);
-  Tensor rows = torch::stable::narrow(padded, 1, 0, k);
-  return torch::stable::copy_(rows, x);
-}
-
 Tensor awq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& qzeros) {
-  PackedWeights weights(qweight, scales, qzeros, false);
-  expect_same_device("x", x, "qweight", qweight);
-  expect_dtype("x", x, {ScalarType::Half, ScalarType::BFloat16});
-  const ScalarType dtype = x.scalar_type(), scale_dtype = scales.scalar_type();
-  if (dtype == ScalarType::Half && scale_dtype != dtype)
-    reject("scales", "float16 when x is float16", name_of(scale_dtype));
-  if (x.dim() != 2 || x.size(1) != weights.k())
-    reject("x", "shape [M, " + std::to_string(weights.k()) + "]", to_string(x.sizes()));
-  const int m = checked_extent("M", x.size(0));
+  const PackedWeights weights(qweight, scales, qzeros, false);
+  check_x(x, qweight, scales);
+  check_width(x, weights.k());
 
   const DeviceScope scope(x.get_device_index());
-  Tensor y = scope.empty({m, weights.n()}, dtype);
-  if (m == 0 || weights.n() == 0) return y;
-
-  const AwqGemm layout = weights.layout(scope);
-  const Problem problem{
-      m, layout.k, layout.n, layout.group_size, engine_dtype(dtype), engine_dtype(scale_dtype)};
-  const Plan plan = plan_for(problem, scope.device());
-  const Tensor rows = with_aligned_rows(x, scope);
-  Buffers buffers{rows.data_ptr(), rows.stride(0), y.data_ptr(), nullptr};
-  std::optional<Tensor> workspace;
-  if (const int64_t floats = plan.workspace_floats(problem)) {
-    workspace = scope.empty({floats}, ScalarType::Float);
-    buffers.workspace = static_cast<float*>(workspace->data_ptr());
-  }
-  launch_matmul<AwqGemm>({problem, plan, layout, buffers}, scope.device(), scope.stream());
+  Tensor y = scope.empty({x.size(0), weights.n()}, x.scalar_type());
+  if (y.numel() == 0) return y;
+  Pointers pointers(scope);
+  const AwqGemm layout = weights.layout(pointers);
+  multiply(y, x, layout, {layout.group_size, scales.scalar_type()}, scope);
   return y;
 }
 
 Tensor awq_dequantize(const Tensor& qweight, const Tensor& scales, const Tensor& qzeros) {
-  PackedWeights weights(qweight, scales, qzeros, true);
+  const PackedWeights weights(qweight, scales, qzeros, true);
   std::vector<int64_t> sizes = qweight.sizes().vec();
   sizes.back() = weights.n();
   const DeviceScope scope(qweight.get_device_index());
   Tensor dense = scope.empty(sizes, scales.scalar_type());
-  if (dense.numel() > 0)
-    launch_dequantize(weights.layout(scope), engine_dtype(scales.scalar_type()), dense.data_ptr(),
-                      scope.stream());
+  if (dense.numel() == 0) return dense;
+  Pointers pointers(scope);
+  launch_dequantize(weights.layout(pointers), engine_dtype(scales.scalar_type()), dense.data_ptr(),
+                    scope.stream());
   return dense;
 }
 

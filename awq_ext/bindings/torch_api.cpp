@@ -48,10 +48,4 @@ Tensor DeviceScope::empty(Sizes sizes, ScalarType dtype) const {
   return Tensor(handle);
 }
 
-Tensor DeviceScope::contiguous_and_aligned(const Tensor& tensor) const {
-  if (tensor.is_contiguous() && is_aligned(tensor.data_ptr())) return tensor;
-  Tensor copy = empty(tensor.sizes(), tensor.scalar_type());
-  return torch::stable::copy_(copy, tensor);
-}
-
 }  // namespace awq

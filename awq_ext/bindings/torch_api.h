@@ -26,9 +26,6 @@ class DeviceScope {
   // Contiguous, from torch's allocator.
   Tensor empty(Sizes sizes, ScalarType dtype) const;
 
-  // `tensor` itself if it is contiguous and aligned to 16 bytes, and otherwise a copy that is.
-  Tensor contiguous_and_aligned(const Tensor& tensor) const;
-
  private:
   torch::stable::accelerator::DeviceGuard guard_;
   const Device& device_;

@@ -6,6 +6,8 @@
 #ifdef __CUDACC__
 #define AWQ_HOST_DEVICE __host__ __device__ __forceinline__
 #define AWQ_DEVICE __device__ __forceinline__
+// For a large lambda. As a real call it would put the sums in local memory.
+#define AWQ_INLINE __attribute__((always_inline))
 #else
 #define AWQ_HOST_DEVICE inline
 #endif

@@ -35,9 +35,8 @@ int count_clusters(int size, int shared_bytes) {
 Device describe(int index) {
   cudaFuncAttributes code{};
   if (const cudaError_t status = cudaFuncGetAttributes(&code, probe)) {
-    const std::string capability = std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, index)) + "." +
-                                   std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, index));
-    const std::string action = "load autoawq-kernels' code for compute capability " + capability +
+    const std::string action = "load autoawq-kernels' code for compute capability " +
+                               capability_name(compute_capability(index)) +
                                " (`awq-kernels info` lists what this build holds)";
     check_cuda(status, action.c_str());
   }
@@ -65,6 +64,11 @@ Device describe(int index) {
 }
 
 }  // namespace
+
+int compute_capability(int index) {
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, index) +
+         attribute(cudaDevAttrComputeCapabilityMinor, index);
+}
 
 const Device& activate_device(int index) {
   // A new thread has no context until this call, and encoding a tensor map needs one.

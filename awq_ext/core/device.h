@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <stdexcept>
+#include <string>
 
 namespace awq {
 
@@ -28,6 +30,21 @@ struct Device {
     return (shared_bytes_per_sm / blocks - reserved) / 1024 * 1024;
   }
 };
+
+// Of the card itself: 86 for 8.6.
+int compute_capability(int index);
+
+inline std::string capability_name(int capability) {
+  return std::to_string(capability / 10) + "." + std::to_string(capability % 10);
+}
+
+inline void require_capability(const char* module, int oldest, int capability) {
+  if (capability >= oldest) return;
+  throw std::runtime_error(std::string(module) + " needs a GPU of compute capability " +
+                           capability_name(oldest) + " or later, and this one has " +
+                           capability_name(capability) +
+                           ". kernels_py.convert turns its weights into a layout that this GPU can run");
+}
 
 // Makes the card current for this library's own copy of the CUDA runtime, and describes it.
 // Throws if the build holds no code that the card can run.

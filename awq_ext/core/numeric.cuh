@@ -44,6 +44,10 @@ struct Pair {
   static AWQ_DEVICE uint32_t sub(uint32_t a, uint32_t b) {
     return bit_cast<uint32_t>(__hsub2(bit_cast<Native>(a), bit_cast<Native>(b)));
   }
+  static AWQ_DEVICE uint32_t abs(uint32_t a) { return bit_cast<uint32_t>(__habs2(bit_cast<Native>(a))); }
+  static AWQ_DEVICE uint32_t max(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hmax2(bit_cast<Native>(a), bit_cast<Native>(b)));
+  }
   static AWQ_DEVICE uint32_t mul(uint32_t a, uint32_t b) {
     return bit_cast<uint32_t>(__hmul2(bit_cast<Native>(a), bit_cast<Native>(b)));
   }

@@ -6,12 +6,14 @@
 //   W[k, n] = (code[k, n] - zero[k / group_size, n]) * scale[k / group_size, n]
 #pragma once
 
-#include "core/common.h"
+#include "layouts/format.h"
 
 namespace awq {
 
 // Contiguous arrays, each aligned to 16 bytes.
 struct AwqGemm {
+  static constexpr Format kFormat = Format::kAwqGemm;
+
   const uint32_t* codes;  // [k, n / 8]
   const uint32_t* zeros;  // [k / group_size, n / 8]
   const void* scales;     // [k / group_size, n], fp16 or bf16

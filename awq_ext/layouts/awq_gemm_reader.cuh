@@ -1,48 +1,35 @@
-// The AWQ GEMM layout without tensor cores: one thread walks down eight columns.
+// The AWQ GEMM layout without tensor cores.
 #pragma once
 
-#include "core/numeric.cuh"
 #include "layouts/awq_gemm.h"
 #include "layouts/column_reader.cuh"
 
 namespace awq {
 
-template <class Scale>
-class ColumnReader<AwqGemm, Scale> {
- public:
-  using Packed = uint32_t;
+template <>
+struct NibbleColumns<AwqGemm> {
+  static constexpr bool kHasOffsets = false;
 
-  AWQ_DEVICE ColumnReader(const AwqGemm& w, int octet) : w_(w), octet_(octet) {}
-
-  AWQ_DEVICE Packed fetch(int row) const { return w_.codes[int64_t{row} * w_.words() + octet_]; }
-
-  // Exact: a 5-bit integer times a 16-bit float fits fp32. Rows must come in increasing order.
-  AWQ_DEVICE Octet decode(Packed word, int row) {
-    if (row >= group_end_) enter_group(row / w_.group_size);
-    Octet weights;
+  static AWQ_DEVICE EightWords fetch(const AwqGemm& w, int top, int octet) {
+    EightWords block;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) weights.value[i] = (biased(word, i) - zeros_.value[i]) * scales_.value[i];
-    return weights;
+    for (int i = 0; i < 8; ++i) block.word[i] = w.codes[int64_t{min(top + i, w.k - 1)} * w.words() + octet];
+    return block;
   }
 
- private:
-  // 2^23 + code, which avoids the slow integer-to-float unit.
-  static AWQ_DEVICE float biased(uint32_t word, int column) {
-    return __uint_as_float(0x4b000000 | AwqGemm::unpack(word, column));
+  static AWQ_DEVICE uint32_t code(const EightWords& block, int row, int column) {
+    return AwqGemm::unpack(block.word[row], column);
   }
 
-  AWQ_DEVICE void enter_group(int group) {
-    const int64_t at = int64_t{group} * w_.words() + octet_;
-    const uint32_t zeros = w_.zeros[at];
-    scales_ = Octet::widen<Scale>(static_cast<const uint4*>(w_.scales)[at]);
+  template <class Scale>
+  static AWQ_DEVICE OctetGroup load_group(const AwqGemm& w, int group, int octet) {
+    const int64_t at = int64_t{group} * w.words() + octet;
+    const uint32_t zeros = w.zeros[at];
+    OctetGroup result{Octet::widen<Scale>(static_cast<const uint4*>(w.scales)[at])};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) zeros_.value[i] = biased(zeros, i);
-    group_end_ = (group + 1) * w_.group_size;
+    for (int i = 0; i < 8; ++i) result.zeros.value[i] = biased(AwqGemm::unpack(zeros, i));
+    return result;
   }
-
-  const AwqGemm& w_;
-  int octet_, group_end_ = 0;
-  Octet zeros_, scales_;
 };
 
 }  // namespace awq

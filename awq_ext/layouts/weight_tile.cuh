@@ -6,20 +6,106 @@
 // slot holds is the layout's choice; `gather` undoes it.
 #pragma once
 
+#include <climits>
+
 #include "core/numeric.cuh"
+#include "layouts/format.h"
 
 namespace awq {
 
 inline constexpr int kSlots = 4;
+inline constexpr int kStepsPerChunk = kChunkDepth / 16;
+inline constexpr int kStepsPerStage = kStageDepth / 16;
+inline constexpr int kCopyThreads = 128;  // the mma loop's block
 
 // A 16-bit value for each slot, repeated in both halves of its register.
 struct SlotPairs {
   uint32_t slot[kSlots];
 };
 
-// One stage of a block's packed weights in shared memory, with the means to fill and decode it.
+struct SlotFloats {
+  float slot[kSlots];
+};
+
+// One step: sixteen rows of a warp's weights.
+struct Operands {
+  uint32_t a[2][4];
+
+  // Rows 8 * lower + 2 * (lane % 4) and the next.
+  AWQ_DEVICE uint32_t& at(int slot, int lower) { return a[slot / 2][2 * lower + slot % 2]; }
+};
+
+// The part of W that a stage holds: its first row, column and group, and how many groups it can touch.
+struct Corner {
+  int row, column, group, groups;
+};
+
+// What a main loop asks of a decoder. Scales go either to the weights, which are then exactly the dequantized
+// ones, or to each group's fp32 sums. That is cheaper while there are fewer sums than weights, but it takes a
+// second set of accumulators.
+template <class ValueType, class ScaleType, bool kScalesWeights, bool kXIsInterleaved>
+struct DecodeMode {
+  using Value = ValueType;
+  using Scale = ScaleType;
+  static constexpr bool kScaleWeights = kScalesWeights;
+  static constexpr bool kInterleaved = kXIsInterleaved;  // see matmul/interleave.cuh
+};
+
+// One stage of a block's packed weights in shared memory. Beside overriding TileDefaults, each has:
+//
+//   copy, prefetch (w, site)                  by kCopyThreads threads
+//   make_maps; copy, prefetch (maps, site)    by the tensor memory accelerator
+//   with_decoder<Mode>(cursor, use)           calls use(decoder)
+//   gather, octet_token, octet_column         for the epilogue
+//
+// A decoder has enter(group), then load(step) and decode(step) for the steps in order, and sum_scales(group).
+// Groups count from the stage's first.
 template <class Layout, int kWarps>
 struct WeightTile;
+
+// What a decoding thread keeps from stage to stage. It starts anew for each output tile, and moves to each
+// stage's first group in turn. Before the first, and again at the stage that it returns, it must `refill`.
+// `memory` is the block's group_cursor_bytes.
+struct PlainCursor {
+  int warp, lane;
+
+  AWQ_DEVICE PlainCursor(void* /*memory*/, int warp, int lane) : warp(warp), lane(lane) {}
+  template <class Layout>
+  AWQ_DEVICE void start(const Layout&, int /*column*/, int /*group*/) {}
+  template <class Layout>
+  AWQ_DEVICE int refill(const Layout&, int /*group*/) {
+    return INT_MAX;
+  }
+  AWQ_DEVICE void move_to(int /*group*/) {}
+};
+
+struct TileDefaults {
+  // Whole warps that call the accelerator's copy, or 0 for a single thread. Each arrives at the barrier once.
+  static constexpr int kCopyWarps = 0;
+  template <class T>
+  static constexpr int kMostTokensScalingSums = 64;
+  static constexpr bool kCanInterleave = false;
+  // Otherwise every thread stays within one group for a whole stage.
+  static constexpr bool kGroupFollowsStep = true;
+
+  using Cursor = PlainCursor;
+
+  // Gives a copying thread the *site* of a stage: where in memory it is.
+  struct Locator {
+    template <class Layout>
+    AWQ_DEVICE Corner operator()(const Layout&, Corner corner) {
+      return corner;
+    }
+  };
+};
+
+// Hides how a thread's value was derived, or ptxas would derive it again for every stage.
+AWQ_DEVICE int kept(int value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
+
+template <class T>
+AWQ_DEVICE const T& at_byte(const void* base, int offset) {
+  return *reinterpret_cast<const T*>(static_cast<const char*>(base) + offset);
+}
 
 // Where vector `index` of a row of kVectors 16-byte vectors is kept, so that eight rows of one index fall
 // into different banks. These are the tensor memory accelerator's 64- and 128-byte swizzles.
@@ -28,5 +114,9 @@ AWQ_DEVICE int swizzle(int row, int index) {
   static_assert(kVectors == 4 || kVectors == 8);
   return index ^ (unsigned(row) * kVectors / 8 % kVectors);
 }
+
+// 0, 4, 1, 5, ... A 16-byte load serves eight lanes at a time, two rows of an operand. Taking these four
+// apart keeps a swizzle of the low two bits free of bank conflicts.
+AWQ_DEVICE int spread(int row) { return row % 2 * 4 + row / 2 % 4; }
 
 }  // namespace awq

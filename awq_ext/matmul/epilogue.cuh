@@ -44,7 +44,7 @@ class Epilogue {
   AWQ_DEVICE void sum_over_cluster(Sums<C>& sums, const SharedMemory<C>& shared) const {
     const int splits = gridDim.y, rank = blockIdx.y, patches = ceil_div(tile_.tokens, 8) * C::kWarps;
     const unsigned reciprocal = ceil_div(1u << 16, gridDim.y);  // exact for every patch number
-    auto* inbox = reinterpret_cast<float4(*)[2][32]>(shared.stages);
+    auto* inbox = reinterpret_cast<float4(*)[2][32]>(shared.ring);
     ptx::Barrier& arrived = shared.barriers.inbox;
 
     int expected_tokens = 0;

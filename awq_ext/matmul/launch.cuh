@@ -1,9 +1,7 @@
 // From a plan to a launch.
 #pragma once
 
-#include <set>
-
-#include "core/check.cuh"
+#include "core/launch.cuh"
 #include "core/numeric.cuh"
 #include "matmul/schedule.cuh"
 
@@ -12,30 +10,9 @@ namespace awq {
 template <auto kKernel, class... Arguments>
 void launch_planned(const Plan& plan, int threads, const Device& device, Stream stream,
                     const Arguments&... arguments) {
-  thread_local std::set<int> prepared_devices;
-  if (plan.shared_bytes > 0 && !prepared_devices.count(device.index)) {
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    device.shared_bytes_per_block),
-               "raise the shared memory limit");
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                    cudaSharedmemCarveoutMaxShared),
-               "set the shared memory carve-out");
-    prepared_devices.insert(device.index);
-  }
-  cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config{
-      dim3(plan.blocks, plan.splits), dim3(threads), size_t(plan.shared_bytes), stream, attributes, 0};
-  if (plan.cluster) {
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {1, unsigned(plan.splits), 1};
-  }
-  if (plan.starts_early) {
-    cudaLaunchAttribute& early = attributes[config.numAttrs++];
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-  }
-  check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...), "launch the matmul");
+  launch<kKernel>(
+      {dim3(plan.blocks, plan.splits), threads, plan.shared_bytes, plan.cluster, plan.starts_early}, device,
+      stream, arguments...);
 }
 
 // Each main loop specializes this with a `template <class C> static void launch(matmul, device, stream)`.
@@ -49,11 +26,12 @@ void launch_tile(const Matmul<Layout>& matmul, const Device& device, Stream stre
   } else if (matmul.plan.tile_index != kTileIndex) {
     launch_tile<kLoop, Layout, kTileIndex + 1>(matmul, device, stream);
   } else if constexpr (kTiles[kTileIndex].loop == kLoop) {
+    constexpr bool kHasScaleType = Layout::kFormat != Format::kExl2;
     if (matmul.problem.dtype == DType::kFloat16) {
       Launcher<kLoop>::template launch<Config<Layout, Half, Half, kTileIndex>>(matmul, device, stream);
-    } else if (matmul.problem.scale_dtype == DType::kFloat16) {
+    } else if (!kHasScaleType || matmul.problem.scale_dtype == DType::kFloat16) {
       Launcher<kLoop>::template launch<Config<Layout, BFloat16, Half, kTileIndex>>(matmul, device, stream);
-    } else {
+    } else if constexpr (kHasScaleType) {
       Launcher<kLoop>::template launch<Config<Layout, BFloat16, BFloat16, kTileIndex>>(matmul, device,
                                                                                        stream);
     }

@@ -6,9 +6,11 @@
 namespace awq {
 
 struct Problem {
-  int m, k, n, group_size;
-  DType dtype;        // of x and y
-  DType scale_dtype;  // fp16, or the same as dtype
+  int m, k, n, group_size;  // n is a multiple of 8; the layout's own may be less
+  DType dtype;              // of x and y
+  DType scale_dtype;        // fp16, or the same as dtype
+  Format format = Format::kAwqGemm;
+  int bits = 4;  // of the widest codes
 };
 
 // How a problem is cut up and run.
@@ -21,8 +23,10 @@ struct Plan {
   int splits = 1;         // parts of K, summed in a fixed order
   bool cluster = false;   // the splits meet in shared memory rather than in a workspace
   int stages = 0;         // in the shared-memory ring
+  int stage_bytes = 0;
   int shared_bytes = 0;
   bool starts_early = false;  // by programmatic dependent launch
+  int lead_stages = 0;        // still to be copied when a wgmma block lets the next kernel start
 
   const Tile& tile() const { return kTiles[tile_index]; }
   int64_t workspace_floats(const Problem& p) const {
@@ -67,6 +71,17 @@ void launch_matmul(const Matmul<Layout>& matmul, const Device& device, Stream st
   }
   if (matmul.buffers.workspace) launch_sum_splits(matmul.problem, matmul.plan.splits, matmul.buffers, stream);
 }
+
+// out[:, j] = x[:, sources[j]], or zero if that is not a column of x. x is laid out as in Buffers.
+struct Gather {
+  const void* x;
+  int64_t x_stride;
+  const int* sources;  // finished long before any launch, so the kernel may read it early
+  void* out;
+  int m, k, width;  // the width of out is a multiple of 8
+};
+
+void launch_gather(const Gather& gather, const Device& device, Stream stream);
 
 // Writes W as a dense [k, n] matrix of the scales' type.
 template <class Layout>

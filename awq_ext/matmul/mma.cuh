@@ -1,14 +1,25 @@
 // The mma.sync main loop (sm_75 and later). Every warp both copies and multiplies.
 #pragma once
 
-#include "matmul/decoder.cuh"
+#include "core/unroll.cuh"
 #include "matmul/epilogue.cuh"
+#include "matmul/interleave.cuh"
 #include "matmul/launch.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/mma.cuh"
 
 namespace awq {
+
+template <class C>
+inline constexpr bool kInterleavesLoads = Weights<C>::kCanInterleave && C::kTokens <= 32;
+
+// Where a token's vector is kept in its panel. ldmatrix reads one vector of eight tokens at a time, and the
+// loads for interleaving read four vectors of two.
+template <class C>
+AWQ_DEVICE int x_place(int token, int vector) {
+  return kInterleavesLoads<C> ? vector ^ token % 2 * 4 : swizzle<8>(token, vector);
+}
 
 template <class C>
 AWQ_DEVICE void copy_activations(Stage<C>& stage, const Problem& p, const Buffers& buffers, Placement tile,
@@ -19,50 +30,65 @@ AWQ_DEVICE void copy_activations(Stage<C>& stage, const Problem& p, const Buffer
   const auto* from = static_cast<const uint16_t*>(buffers.x) + (tile.token + top) * buffers.x_stride + k;
 #pragma unroll
   for (int i = 0; i < C::kTokens; i += kTokensPerPass, from += kTokensPerPass * buffers.x_stride) {
-    ptx::copy_async(&stage.x[vector / 8][top + i][swizzle<8>(top, vector % 8)], from,
+    ptx::copy_async(&stage.x[vector / 8][top + i][x_place<C>(top, vector % 8)], from,
                     top + i < tile.tokens && k < p.k);
   }
 }
 
-// Multiplies kChunks chunks that share one quantization group.
-template <class C, int kChunks>
-AWQ_DEVICE void mma_group(Sums<C>& sums, const Stage<C>& stage, int first_chunk, int group, int warp,
-                          int lane) {
-  constexpr bool kScaleSums = C::kTokens <= 16 * kChunks && C::kTokens <= 32;
-  const Decoder<C, !kScaleSums> decoder(stage.weights, group, warp, lane);
-  Sums<C> unscaled;
-  Sums<C>& target = kScaleSums ? unscaled : sums;
+// The B operands of eight tokens for one chunk.
+template <class C>
+AWQ_DEVICE void load_activations(uint32_t (&x)[4], const Stage<C>& stage, int chunk, int block, int lane) {
+  const auto* tokens = stage.x[chunk / 2] + 8 * block;
+  if constexpr (kInterleavesLoads<C>) {
+    interleave(x, tokens[lane / 4][x_place<C>(lane / 4, chunk % 2 * 4 + lane % 4)]);
+  } else {
+    ptx::load_matrices(x, &tokens[lane % 8][x_place<C>(lane, chunk % 2 * 4 + lane / 8)]);
+  }
+}
+
+template <class C, int kChunk, class Decoder>
+AWQ_DEVICE void mma_chunk(Sums<C>& sums, const Stage<C>& stage, Decoder& decoder, int lane) {
+  constexpr Constant<kStepsPerChunk * kChunk> kFirst;
+  constexpr Constant<kStepsPerChunk * kChunk + 1> kSecond;
+  decoder.load(kFirst), decoder.load(kSecond);
+  const Operands weights[kStepsPerChunk] = {decoder.decode(kFirst), decoder.decode(kSecond)};
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    const int chunk = first_chunk + i;
-    const auto packed = stage.weights.load_chunk(chunk, warp, lane);
-    const Operands weights[kStepsPerChunk] = {decoder.decode(packed, 0), decoder.decode(packed, 1)};
+  for (int block = 0; block < C::kTokens / 8; ++block) {
+    uint32_t x[4];
+    load_activations(x, stage, kChunk, block, lane);
 #pragma unroll
-    for (int block = 0; block < C::kTokens / 8; ++block) {
-      uint32_t x[4];
-      ptx::load_matrices(
-          x, &stage.x[chunk / 2][8 * block + lane % 8][swizzle<8>(lane, chunk % 2 * 4 + lane / 8)]);
+    for (int step = 0; step < kStepsPerChunk; ++step) {
 #pragma unroll
-      for (int step = 0; step < kStepsPerChunk; ++step) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          ptx::mma<typename C::Value>(&target.operand[half][4 * block], weights[step].a[half], x[2 * step],
-                                      x[2 * step + 1]);
-        }
+      for (int half = 0; half < 2; ++half) {
+        ptx::mma<typename C::Value>(&sums.operand[half][4 * block], weights[step].a[half], x[2 * step],
+                                    x[2 * step + 1]);
       }
     }
   }
-  if constexpr (kScaleSums) add_scaled(sums, unscaled, stage.weights.load_scales(group, warp, lane));
 }
 
+// Works in runs of chunks over which each thread has one quantization group.
 template <class C, bool kOneGroup>
-AWQ_DEVICE void mma_stage(Sums<C>& sums, const Stage<C>& stage, int index, GroupMap groups, int warp,
-                          int lane) {
-  constexpr int kChunks = kOneGroup ? kChunksPerStage : 1;
-#pragma unroll
-  for (int chunk = 0; chunk < kChunksPerStage; chunk += kChunks) {
-    mma_group<C, kChunks>(sums, stage, chunk, groups.within(index, chunk), warp, lane);
-  }
+AWQ_DEVICE void mma_stage(Sums<C>& sums, const Stage<C>& stage, int index, GroupMap groups,
+                          const typename Weights<C>::Cursor& cursor) {
+  constexpr bool kFollows = Weights<C>::kGroupFollowsStep;
+  constexpr int kRun = kOneGroup || !kFollows ? kChunksPerStage : 1;
+  constexpr bool kScaleSums =
+      kCanScaleSums<C> && (kOneGroup || kFollows) && C::kTokens <= 16 * kRun && C::kTokens <= 32;
+  stage.weights.template with_decoder<Mode<C, !kScaleSums, kInterleavesLoads<C>>>(
+      cursor, [&](auto decoder) AWQ_INLINE {
+        unroll<kChunksPerStage / kRun>([&](auto run) AWQ_INLINE {
+          constexpr int kFirst = decltype(run)::value * kRun;
+          const int group = groups.within(index, kFirst);
+          Sums<C> unscaled;
+          decoder.enter(group);
+          unroll<kRun>([&](auto i) AWQ_INLINE {
+            mma_chunk<C, kFirst + decltype(i)::value>(kScaleSums ? unscaled : sums, stage, decoder,
+                                                      cursor.lane);
+          });
+          if constexpr (kScaleSums) sums.add_scaled(unscaled, decoder.sum_scales(group));
+        });
+      });
 }
 
 template <class C>
@@ -71,44 +97,54 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
   if constexpr (!ptx::kHasMma<typename C::Value>) {
     __trap();  // never planned
   } else {
+    static_assert(C::kThreads == kCopyThreads);
     const Problem& p = matmul.problem;
-    const auto shared = SharedMemory<C>::get();
+    const auto shared = SharedMemory<C>::get(matmul.plan);
     const Placement tile = place_tile<C>(p, matmul.plan, blockIdx.x);
     const StageRange range = StageRange::of_block(p);
     const int warp = warp_index(), lane = lane_index();
     const int stages = matmul.plan.stages, group_rows = groups_per_stage(p);
+    const GroupMap groups(p);
+    typename Weights<C>::Locator locate;
+    const auto site = [&](int index) {
+      return locate(matmul.weights, {index * kStageDepth, tile.column, groups.first(index), group_rows});
+    };
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
       Epilogue<C>::init_barrier(shared.barriers);
       ptx::publish_barriers();  // the main loop's __syncthreads comes before any use
     }
-    Weights<C>::prefetch(matmul.weights, range.begin * kStageDepth,
-                         min(kPrefetchStages, range.end - range.begin) * kStageDepth, tile.column);
+    for (int index = range.begin; index < min(range.end, range.begin + kPrefetchStages); ++index)
+      Weights<C>::prefetch(matmul.weights, site(index));
 #endif
-    const GroupMap groups(p);
+    auto cursor = shared.cursor(warp, lane);
+    cursor.start(matmul.weights, tile.column, groups.first(range.begin));
     RingSlot copy_slot, slot;
     ptx::wait_for_previous_kernel();
 
     Sums<C> sums;
+    int refill_at = range.begin;
     // Copies run stages - 1 ahead, so the first laps only copy and the last only multiply.
 #pragma unroll 1
     for (int index = range.begin - (stages - 1); index < range.end; ++index) {
       if (index >= range.begin) {
+        if (index == refill_at) refill_at = cursor.refill(matmul.weights, groups.first(index));
+        cursor.move_to(groups.first(index));
         ptx::wait_for_copies<kMaxMmaStages - 2>(stages - 2);
         __syncthreads();
       }
       if (const int ahead = index + stages - 1; ahead < range.end) {
-        Stage<C>& stage = shared.stages[copy_slot.index];
-        stage.weights.copy(matmul.weights, ahead * kStageDepth, tile.column, groups.first(ahead), group_rows);
+        Stage<C>& stage = shared.stage(copy_slot.index);
+        stage.weights.copy(matmul.weights, site(ahead));
         copy_activations(stage, p, matmul.buffers, tile, ahead * kStageDepth);
         copy_slot.advance(stages);
       }
       ptx::commit_copies();
       if (index >= range.begin) {
-        if (group_rows == 1) {
-          mma_stage<C, true>(sums, shared.stages[slot.index], index, groups, warp, lane);
+        if ((Weights<C>::kGroupFollowsStep || C::kTokens <= 32) && group_rows == 1) {
+          mma_stage<C, true>(sums, shared.stage(slot.index), index, groups, cursor);
         } else {
-          mma_stage<C, false>(sums, shared.stages[slot.index], index, groups, warp, lane);
+          mma_stage<C, false>(sums, shared.stage(slot.index), index, groups, cursor);
         }
         slot.advance(stages);
       }

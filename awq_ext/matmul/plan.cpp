@@ -15,17 +15,23 @@ constexpr int kMaxSplitWaves = 4;  // beyond that the card is full without a spl
 bool is_simt(const Tile& tile) { return tile.loop == MainLoop::kSimt; }
 
 // Sizes the ring for as many blocks per SM as still leaves each of them two stages.
-bool fit_shared_memory(Plan& plan, const Device& device) {
+bool fit_shared_memory(Plan& plan, int fixed_bytes, const Device& device) {
   const Tile& tile = plan.tile();
   const int most_stages = tile.loop == MainLoop::kMma ? kMaxMmaStages : kMaxStages;
   const int inbox = plan.cluster ? tile.inbox_bytes(plan.splits) : 0;
   for (; plan.blocks_per_sm > 0; --plan.blocks_per_sm) {
-    const int room = device.shared_bytes_each(plan.blocks_per_sm) - kBarrierBytes;
-    plan.stages = std::min(most_stages, room / tile.stage_bytes());
-    plan.shared_bytes = kBarrierBytes + std::max(plan.stages * tile.stage_bytes(), inbox);
+    const int room = device.shared_bytes_each(plan.blocks_per_sm) - fixed_bytes;
+    plan.stages = std::min(most_stages, room / plan.stage_bytes);
+    plan.shared_bytes = fixed_bytes + std::max(plan.stages * plan.stage_bytes, inbox);
     if (plan.stages >= 2 && inbox <= room) return true;
   }
   return false;
+}
+
+// The next kernel's blocks spread evenly over the SMs only if none of these has left yet, and blocks drift
+// apart as they run. But the sooner they start, the more their prefetches compete with these copies.
+int lead_stages(const Problem& p, int splits) {
+  return ceil_div(p.k, kStageDepth) / splits / (p.format == Format::kAwqGemm ? 10 : 5);
 }
 
 std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_index, int splits) {
@@ -37,15 +43,17 @@ std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_i
   plan.tiles = plan.blocks = tiles_down * ceil_div(p.n, tile.columns);
   plan.blocks_per_sm = tile.blocks_per_sm;
   plan.splits = splits;
+  plan.stage_bytes = tile.stage_bytes(p.format, p.bits);
   plan.cluster = splits > 1 && device.has_clusters && !is_simt(tile);
   plan.starts_early = device.has_dependent_launch && !is_simt(tile);
   if (splits > ceil_div(p.k, kStageDepth) || splits > (plan.cluster ? kMaxClusterSize : kMaxWorkspaceSplits))
     return {};
-  if (!is_simt(tile) && !fit_shared_memory(plan, device)) return {};
+  if (!is_simt(tile) && !fit_shared_memory(plan, tile.fixed_bytes(p.format), device)) return {};
   if (plan.cluster && device.clusters[plan.blocks_per_sm][splits] == 0) return {};
   const int resident = device.sms * plan.blocks_per_sm;
   if (splits > 1 && int64_t{plan.tiles} * splits > kMaxSplitWaves * resident) return {};
   if (tile.loop == MainLoop::kWgmma && splits == 1) plan.blocks = std::min(plan.tiles, resident);
+  plan.lead_stages = lead_stages(p, splits);
   return plan;
 }
 
@@ -61,7 +69,8 @@ const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
     return "it needs a Hopper card and code compiled for 9.0a";
   if (p.dtype == DType::kBFloat16 && device.arch < 80)
     return "bfloat16 tensor cores need a card and code of compute capability 8.0 or later";
-  if (p.group_size % kChunkDepth != 0 && p.group_size != p.k) return "the group size is not a multiple of 32";
+  if (p.group_size % kChunkDepth != 0 && p.group_size < p.k) return "the group size is not a multiple of 32";
+  if (p.format == Format::kAwqGemv && p.k % kChunkDepth != 0) return "K is not a multiple of 32";
   if (p.k > kMaxTensorCoreDepth) return "K is above 2^17";
   if (loop == MainLoop::kWgmma && p.n % 32 != 0) return "N is not a multiple of 32";
   return nullptr;

@@ -15,7 +15,9 @@ struct Config {
   static constexpr int kColumns = kTiles[kTileIndex].columns;
   static constexpr int kBlocksPerSm = kTiles[kTileIndex].blocks_per_sm;
   static_assert(kBlocksPerSm <= kMaxBlocksPerSm);
-  static constexpr int kStageBytes = kTiles[kTileIndex].stage_bytes();
+  static constexpr int kMostStageBytes =
+      kTiles[kTileIndex].stage_bytes(Layout::kFormat, widest_bits(Layout::kFormat));
+  static constexpr int kFixedBytes = kTiles[kTileIndex].fixed_bytes(Layout::kFormat);
   static constexpr int kWarps = kColumns / kWarpColumns;
   static constexpr int kThreads = 32 * kWarps;
 };
@@ -49,7 +51,7 @@ struct StageRange {
 
 // How many quantization groups one stage can touch. Groups are whole chunks, or else there is only one.
 AWQ_HOST_DEVICE int groups_per_stage(const Problem& p) {
-  if (p.group_size == p.k || p.group_size % kStageDepth == 0) return 1;
+  if (p.group_size >= p.k || p.group_size % kStageDepth == 0) return 1;
   return p.group_size == kChunkDepth ? kChunksPerStage : 2;
 }
 
@@ -57,7 +59,7 @@ AWQ_HOST_DEVICE int groups_per_stage(const Problem& p) {
 class GroupMap {
  public:
   AWQ_DEVICE explicit GroupMap(const Problem& p)
-      : reciprocal_(p.group_size == p.k ? 0 : ceil_div<unsigned>(1u << 31, p.group_size / kChunkDepth)) {}
+      : reciprocal_(p.group_size >= p.k ? 0 : ceil_div<unsigned>(1u << 31, p.group_size / kChunkDepth)) {}
 
   AWQ_DEVICE int first(int stage) const { return of_chunk(stage * kChunksPerStage); }
 

@@ -18,7 +18,7 @@ __global__ __launch_bounds__(kSimtThreads<C>,
                              C::kBlocksPerSm) void simt_kernel(const Matmul<typename C::Layout> matmul) {
   using T = typename C::Value;
   using Reader = ColumnReader<typename C::Layout, typename C::Scale>;
-  constexpr int kOctets = C::kColumns / 8, kRowsInFlight = C::kTokens == 1 ? 8 : 4;
+  constexpr int kOctets = C::kColumns / 8;
   const Problem& p = matmul.problem;
   const Placement tile = place_tile<C>(p, matmul.plan, blockIdx.x);
   const StageRange range = StageRange::of_block(p);
@@ -30,14 +30,12 @@ __global__ __launch_bounds__(kSimtThreads<C>,
 
   Reader reader(matmul.weights, column / 8);
   Octet sums[C::kTokens] = {};
-  for (int row = begin; row < end; row += kRowsInFlight) {
-    typename Reader::Packed packed[kRowsInFlight];
+  for (int row = begin; row < end; row += kReaderRows) {
+    const auto packed = reader.fetch(row);
 #pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) packed[i] = reader.fetch(min(row + i, end - 1));
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
+    for (int i = 0; i < kReaderRows; ++i) {
       if (row + i >= end) break;
-      const Octet weights = reader.decode(packed[i], row + i);
+      const Octet weights = reader.decode(packed, row, i);
 #pragma unroll
       for (int token = 0; token < C::kTokens; ++token) {
         const float value =

@@ -10,6 +10,10 @@ namespace awq {
 template <class C>
 using Weights = WeightTile<typename C::Layout, C::kWarps>;
 
+template <class C>
+inline constexpr bool kCanScaleSums =
+    C::kTokens <= Weights<C>::template kMostTokensScalingSums<typename C::Value>;
+
 // x is kept in panels 128 bytes wide, the widest that a swizzle covers.
 inline constexpr int kPanelDepth = 64;
 inline constexpr int kPanels = kStageDepth / kPanelDepth;
@@ -20,23 +24,37 @@ struct alignas(1024) Stage {
   Weights<C> weights;
 };
 
+template <class C, bool kScaleWeights, bool kInterleaved>
+using Mode = DecodeMode<typename C::Value, typename C::Scale, kScaleWeights, kInterleaved>;
+
 struct alignas(kBarrierBytes) Barriers {
   ptx::Barrier filled[kMaxStages], drained[kMaxStages], inbox;
+  ptx::Barrier landed[kMaxStages];  // a step before `filled`, where x must be interleaved
 };
 
 template <class C>
 struct SharedMemory {
-  static_assert(sizeof(Stage<C>) == C::kStageBytes && sizeof(Barriers) == kBarrierBytes,
+  static_assert(sizeof(Stage<C>) == C::kMostStageBytes && sizeof(Barriers) == kBarrierBytes,
                 "the planner sizes shared memory from tiles.h");
   Barriers& barriers;
-  Stage<C>* stages;
+  char* ring;
+  int stage_bytes;
 
-  static AWQ_DEVICE SharedMemory get() {
+  AWQ_DEVICE typename Weights<C>::Cursor cursor(int warp, int lane) const {
+    return {&barriers + 1, warp, lane};
+  }
+
+  AWQ_DEVICE Stage<C>& stage(int slot) const {
+    return *reinterpret_cast<Stage<C>*>(ring + slot * stage_bytes);
+  }
+
+  static AWQ_DEVICE SharedMemory get(const Plan& plan) {
     extern __shared__ __align__(1024) char memory[];
     // The shuffle stops ptxas from deriving the address again, from a slow special register, in every lap.
     auto* base =
         static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(0xffffffff, ptx::shared_address(memory), 0)));
-    return {*reinterpret_cast<Barriers*>(base), reinterpret_cast<Stage<C>*>(base + kBarrierBytes)};
+    return {*reinterpret_cast<Barriers*>(base), base + C::kFixedBytes,
+            C::Layout::kFormat == Format::kExl2 ? plan.stage_bytes : C::kMostStageBytes};
   }
 };
 
@@ -48,6 +66,16 @@ struct Sums {
   // Token 8 * block + 2 * (lane % 4) + parity.
   AWQ_DEVICE float& at(int block, int slot, int parity) {
     return operand[slot / 2][4 * block + slot % 2 * 2 + parity];
+  }
+
+  AWQ_DEVICE void add_scaled(Sums& unscaled, const SlotFloats& scales) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+#pragma unroll
+      for (int i = 0; i < C::kTokens / 4; ++i)
+        at(i / 2, slot, i % 2) =
+            fmaf(scales.slot[slot], unscaled.at(i / 2, slot, i % 2), at(i / 2, slot, i % 2));
+    }
   }
 };
 

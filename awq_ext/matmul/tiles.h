@@ -1,24 +1,19 @@
 // The tile shapes that are compiled. The planner and the launchers both read this one list.
 #pragma once
 
-#include "core/common.h"
 #include "core/device.h"
+#include "layouts/format.h"
 
 namespace awq {
 
 enum class MainLoop { kSimt, kMma, kWgmma };
 
-// The tensor-core loops move through K one stage at a time, and decode it one chunk at a time.
-inline constexpr int kStageDepth = 128;
-inline constexpr int kChunkDepth = 32;
-inline constexpr int kChunksPerStage = kStageDepth / kChunkDepth;
 // Tensor cores truncate as they add, and over a longer K the bias would pass the promised error.
 inline constexpr int kMaxTensorCoreDepth = 1 << 17;
 inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxMmaStages = 5;
 // Stages of weights asked of L2 while the previous kernel still runs. More measured slower.
 inline constexpr int kPrefetchStages = 2;
-inline constexpr int kWarpColumns = 32;
 inline constexpr int kBarrierBytes = 1024;  // keeps the stages behind them aligned for the swizzle
 
 // One block's part of the output.
@@ -28,10 +23,13 @@ struct Tile {
   int columns;
   int blocks_per_sm;  // that the register budget allows
 
-  constexpr int stage_bytes() const {
-    const int activations = tokens * kStageDepth * 2, codes = columns * kStageDepth / 2;
-    const int scales_and_zeros = kChunksPerStage * columns * 5 / 2;
-    return round_up(activations + codes + scales_and_zeros, 1024);
+  constexpr int stage_bytes(Format format, int bits) const {
+    return round_up(tokens * kStageDepth * 2 + weight_tile_bytes(format, columns, bits), 1024);
+  }
+
+  // Before the stages.
+  constexpr int fixed_bytes(Format format) const {
+    return kBarrierBytes + round_up(group_cursor_bytes(format, columns), 1024);
   }
 
   // What a block receives from its cluster: every block's sums for its share of the tile, rounded up.

@@ -1,14 +1,12 @@
-// The wgmma main loop (sm_90a). One thread feeds the ring through the tensor memory accelerator, and one or
-// two warpgroups decode and multiply. Without a K split a block walks over several tiles, and the next
-// tile's copies run under this one's epilogue.
+// The wgmma main loop (sm_90a). A producer warpgroup fills the ring, and one or two more decode and multiply.
+// Without a K split a block walks over several tiles, and the next tile's copies run under this one's
+// epilogue.
 #pragma once
 
-#include "core/tensor_map.cuh"
-#include "matmul/decoder.cuh"
+#include "core/unroll.cuh"
 #include "matmul/epilogue.cuh"
 #include "matmul/launch.cuh"
-#include "ptx/dependent_launch.cuh"
-#include "ptx/tma.cuh"
+#include "matmul/producer.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace awq {
@@ -24,52 +22,6 @@ struct Registers {
   static constexpr int kProducer = 32;
   static constexpr int kConsumer = (kAtLaunch * (kConsumers + 1) - kProducer) / kConsumers / 8 * 8;
 };
-
-template <class C>
-struct TensorMaps {
-  CUtensorMap x;
-  typename Weights<C>::Maps weights;
-};
-
-template <class C>
-AWQ_DEVICE void produce(const Matmul<typename C::Layout>& matmul, const TensorMaps<C>& maps,
-                        const SharedMemory<C>& shared) {
-  const Problem& p = matmul.problem;
-  const StageRange range = StageRange::of_block(p);
-  const GroupMap groups(p);
-  const int bytes = matmul.plan.tile_tokens * kStageDepth * 2 + Weights<C>::copied_bytes(groups_per_stage(p));
-  const uint64_t weight_policy = ptx::cache_policy(p.m <= C::kTokens), x_policy = ptx::cache_policy(false);
-
-  Placement tile = place_tile<C>(p, matmul.plan, blockIdx.x);
-  ptx::prefetch_map(maps.x);
-#pragma unroll 1
-  for (int index = range.begin; index < min(range.end, range.begin + kPrefetchStages); ++index) {
-    Weights<C>::prefetch(maps.weights, index * kStageDepth, tile.column, groups.first(index));
-  }
-  ptx::wait_for_previous_kernel();  // the consumers touch global memory only after this thread's copies
-
-  RingSlot slot;
-  for (int number = blockIdx.x;;) {
-#pragma unroll 1
-    for (int index = range.begin; index < range.end; ++index) {
-      Stage<C>& stage = shared.stages[slot.index];
-      ptx::Barrier& filled = shared.barriers.filled[slot.index];
-      shared.barriers.drained[slot.index].wait(slot.parity ^ 1);  // passes at once on the first lap
-      filled.arrive_expecting(bytes);
-      stage.weights.copy(maps.weights, index * kStageDepth, tile.column, groups.first(index), filled,
-                         weight_policy);
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::copy_tile(stage.x[panel], maps.x, index * kStageDepth + panel * kPanelDepth, tile.token, filled,
-                       x_policy);
-      }
-      slot.advance(matmul.plan.stages);
-    }
-    if ((number += gridDim.x) >= matmul.plan.tiles) break;
-    tile = place_tile<C>(p, matmul.plan, number);
-  }
-  ptx::let_next_kernel_start();  // any sooner, and its prefetches would compete with these copies
-}
 
 template <class C>
 AWQ_DEVICE void pin(Sums<C>& sums) {
@@ -107,25 +59,50 @@ class Consumer {
         range_(StageRange::of_block(matmul.problem)),
         groups_(matmul.problem),
         warp_(warp),
-        lane_(lane_index()) {}
+        lane_(lane_index()),
+        cursor_(shared.cursor(warp, lane_)) {}
 
   AWQ_DEVICE void run() {
+    start_tile(blockIdx.x);
     for (int number = blockIdx.x; number < matmul_.plan.tiles; number += gridDim.x) {
       Sums<C> sums;
-      if constexpr (kOneGroup && C::kTokens <= 64) {
+      if constexpr (kOneGroup && kCanScaleSums<C>) {
         multiply_scaling_sums(sums);
       } else {
         multiply_scaling_weights(sums);
       }
-      Epilogue<C>(matmul_, place_tile<C>(matmul_.problem, matmul_.plan, number), warp_, lane_)
-          .finish(sums, shared_);
+      if (const int next = number + gridDim.x; next < matmul_.plan.tiles) start_tile(next);
+      Epilogue<C>(matmul_, place(number), warp_, lane_).finish(sums, shared_);
     }
   }
 
  private:
-  AWQ_DEVICE const Stage<C>& acquire() {
-    shared_.barriers.filled[slot_.index].wait(slot_.parity);
-    return shared_.stages[slot_.index];
+  AWQ_DEVICE Placement place(int number) const {
+    return place_tile<C>(matmul_.problem, matmul_.plan, number);
+  }
+
+  AWQ_DEVICE void start_tile(int number) {
+    cursor_.start(matmul_.weights, place(number).column, groups_.first(range_.begin));
+  }
+
+  template <bool kScaleWeights, class Use>
+  AWQ_DEVICE void with_decoder(const Stage<C>& stage, Use use) const {
+    stage.weights.template with_decoder<Mode<C, kScaleWeights, kProducerInterleaves<C>>>(cursor_, use);
+  }
+
+  // Calls use(stage, index) on each stage once it is filled. A branch in the inner loop would cost 7%.
+  template <class Use>
+  AWQ_DEVICE void for_each_stage(Use use) {
+    int index = range_.begin;
+    do {
+      const int stop = min(range_.end, cursor_.refill(matmul_.weights, groups_.first(index)));
+#pragma unroll 1
+      do {
+        cursor_.move_to(groups_.first(index));
+        shared_.barriers.filled[slot_.index].wait(slot_.parity);
+        use(shared_.stage(slot_.index), index);
+      } while (++index < stop);
+    } while (index < range_.end);
   }
 
   // Returns the slot to release once nothing reads it any more.
@@ -140,57 +117,56 @@ class Consumer {
     if (lane_ == 0) shared_.barriers.drained[index].arrive();
   }
 
-  // After a chunk's last step, starts loading the next chunk into the same registers.
-  template <class AnyDecoder>
-  AWQ_DEVICE Operands decode_and_refill(const AnyDecoder& decoder, typename Weights<C>::Packed& packed,
-                                        const Stage<C>& stage, int step) const {
-    const Operands weights = decoder.decode(packed, step % kStepsPerChunk);
-    if (const int next = step + 1; next % kStepsPerChunk == 0 && next < kStepsPerStage) {
-      packed = stage.weights.load_chunk(next / kStepsPerChunk, warp_, lane_);
-    }
+  // Starts loading the next step's codes as soon as this one's registers are free.
+  template <class Decoder, int kStep>
+  static AWQ_DEVICE Operands decode_and_refill(Decoder& decoder, Constant<kStep> step) {
+    const Operands weights = decoder.decode(step);
+    if constexpr (kStep + 1 < kStepsPerStage) decoder.load(Constant<kStep + 1>{});
     return weights;
   }
 
   AWQ_DEVICE void multiply_scaling_sums(Sums<C>& sums) {
     Sums<C> unscaled;
-#pragma unroll 1
-    for (int index = range_.begin; index < range_.end; ++index) {
-      const Stage<C>& stage = acquire();
-      const Decoder<C, false> decoder(stage.weights, 0, warp_, lane_);
-      auto packed = stage.weights.load_chunk(0, warp_, lane_);
-      pin(unscaled);
-#pragma unroll
-      for (int step = 0; step < kStepsPerStage; ++step) {
-        start_step(unscaled, step > 0, decode_and_refill(decoder, packed, stage, step), stage, step);
-      }
-      ptx::wgmma_wait<0>();
-      pin(unscaled);
-      const SlotPairs scales = stage.weights.load_scales(0, warp_, lane_);
-      release(advance());
-      add_scaled(sums, unscaled, scales);
-    }
+    for_each_stage([&](const Stage<C>& stage, int) AWQ_INLINE {
+      with_decoder<false>(stage, [&](auto decoder) AWQ_INLINE {
+        decoder.enter(0);
+        decoder.load(Constant<0>{});
+        pin(unscaled);
+        unroll<kStepsPerStage>([&](auto step) AWQ_INLINE {
+          start_step(unscaled, step > 0, decode_and_refill(decoder, step), stage, step);
+        });
+        const SlotFloats scales = decoder.sum_scales(0);
+        ptx::wgmma_wait<0>();
+        pin(unscaled);
+        release(advance());
+        sums.add_scaled(unscaled, scales);
+      });
+    });
   }
 
   AWQ_DEVICE void multiply_scaling_weights(Sums<C>& sums) {
+    constexpr bool kChangesGroup = !kOneGroup && Weights<C>::kGroupFollowsStep;
     pin(sums);
-    int previous = 0, index = range_.begin;
-#pragma unroll 1
-    do {
-      const Stage<C>& stage = acquire();
-      Decoder<C, true> decoder(stage.weights, 0, warp_, lane_);
-      auto packed = stage.weights.load_chunk(0, warp_, lane_);
-#pragma unroll
-      for (int step = 0; step < kStepsPerStage; ++step) {
-        if (const int chunk = step / kStepsPerChunk; !kOneGroup && chunk > 0 && step % kStepsPerChunk == 0) {
-          const int group = groups_.within(index, chunk);
-          if (group != groups_.within(index, chunk - 1)) decoder = {stage.weights, group, warp_, lane_};
-        }
-        start_step(sums, true, decode_and_refill(decoder, packed, stage, step), stage, step);
-        // The last stage is done with after step 0, but a branch there makes ptxas serialize the wgmmas.
-        if (step == 1 && index > range_.begin) release(previous);
-      }
+    int previous = 0;
+    for_each_stage([&](const Stage<C>& stage, int index) AWQ_INLINE {
+      with_decoder<true>(stage, [&](auto decoder) AWQ_INLINE {
+        decoder.enter(0);
+        decoder.load(Constant<0>{});
+        unroll<kStepsPerStage>([&](auto step) AWQ_INLINE {
+          if (const int chunk = step / kStepsPerChunk;
+              kChangesGroup && chunk > 0 && step % kStepsPerChunk == 0) {
+            const int group = groups_.within(index, chunk);
+            if (group != groups_.within(index, chunk - 1)) decoder.enter(group);
+          }
+          start_step(sums, true, decode_and_refill(decoder, step), stage, step);
+          // The last stage is done with after step 0, but a branch there makes ptxas serialize the wgmmas.
+          if (step == 1 && index > range_.begin) release(previous);
+        });
+        // Operands in flight across a choice of decoders take registers that small tiles lack.
+        if constexpr (!Weights<C>::kGroupFollowsStep && C::kBlocksPerSm > 1) ptx::wgmma_wait<0>(), pin(sums);
+      });
       previous = advance();
-    } while (++index < range_.end);
+    });
     ptx::wgmma_wait<0>();
     pin(sums);
     release(previous);
@@ -201,6 +177,7 @@ class Consumer {
   StageRange range_;
   GroupMap groups_;
   int warp_, lane_;
+  typename Weights<C>::Cursor cursor_;
   RingSlot slot_;
 };
 
@@ -208,11 +185,11 @@ template <class C>
 __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) void wgmma_kernel(
     const __grid_constant__ Matmul<typename C::Layout> matmul, const __grid_constant__ TensorMaps<C> maps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  const auto shared = SharedMemory<C>::get();
+  const auto shared = SharedMemory<C>::get(matmul.plan);
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     for (int i = 0; i < matmul.plan.stages; ++i) {
-      shared.barriers.filled[i].init(1);
+      Producer<C>::init_barriers(shared.barriers, i);
       shared.barriers.drained[i].init(C::kWarps);
     }
     Epilogue<C>::init_barrier(shared.barriers);
@@ -221,10 +198,11 @@ __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) v
   __syncthreads();
   if (warp >= C::kWarps) {
     if constexpr (Registers<C>::kShort) ptx::shrink_registers<Registers<C>::kProducer>();
-    if (warp == C::kWarps && ptx::elect_one()) produce<C>(matmul, maps, shared);
+    Producer<C>(matmul, shared).run(maps, warp - C::kWarps);
   } else {
     if constexpr (Registers<C>::kShort) ptx::grow_registers<Registers<C>::kConsumer>();
-    if (groups_per_stage(matmul.problem) == 1) {
+    constexpr bool kGainsFromOneGroup = kCanScaleSums<C> || Weights<C>::kGroupFollowsStep;
+    if (kGainsFromOneGroup && groups_per_stage(matmul.problem) == 1) {
       Consumer<C, true>(matmul, shared, warp).run();
     } else {
       Consumer<C, false>(matmul, shared, warp).run();
@@ -241,9 +219,10 @@ struct Launcher<MainLoop::kWgmma> {
   static void launch(const Matmul<typename C::Layout>& matmul, const Device& device, Stream stream) {
     const Problem& p = matmul.problem;
     // Rows of the stage past tile_tokens keep whatever they held. Tokens never mix, and those are not stored.
-    const TensorMaps<C> maps{make_tensor_map(matmul.buffers.x, {p.k, p.m}, matmul.buffers.x_stride,
-                                             {kPanelDepth, matmul.plan.tile_tokens}, true),
-                             Weights<C>::make_maps(matmul.weights, groups_per_stage(p))};
+    const TensorMaps<C> maps{
+        make_tensor_map(matmul.buffers.x,
+                        {{p.k, kPanelDepth}, {p.m, matmul.plan.tile_tokens, matmul.buffers.x_stride}}, true),
+        Weights<C>::make_maps(matmul.weights, groups_per_stage(p))};
     launch_planned<wgmma_kernel<C>>(matmul.plan, C::kThreads + kWarpgroupThreads, device, stream, matmul,
                                     maps);
   }

@@ -44,6 +44,11 @@ AWQ_DEVICE void wait_for_copies(int pending) {
 #endif
 }
 
+AWQ_DEVICE void wait_for_all_copies() {
+  commit_copies();
+  wait_for_copies<0>(0);
+}
+
 AWQ_DEVICE void prefetch_to_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }

@@ -21,6 +21,13 @@ AWQ_DEVICE void load_matrices_transposed(uint32_t (&r)[4], const uint4* row) {
                : "memory");
 }
 
+// The inverse of load_matrices (sm_90 and later).
+AWQ_DEVICE void store_matrices(uint4* row, const uint32_t (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+               "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
 // c[16, 8] += a[16, 16] @ b[16, 8]; c is four registers.
 template <class T>
 AWQ_DEVICE void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

@@ -17,6 +17,18 @@ AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row,
       : "memory");
 }
 
+AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row, int plane, Barrier& done,
+                          uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(plane), "r"(shared_address(&done)), "l"(policy)
+      : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to the tensor memory accelerator and to wgmma.
+AWQ_DEVICE void publish_to_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // L2 drops data that is read once before anything else.
 AWQ_DEVICE uint64_t cache_policy(bool read_once) {
   uint64_t first, normal;
@@ -28,6 +40,11 @@ AWQ_DEVICE uint64_t cache_policy(bool read_once) {
 AWQ_DEVICE void prefetch_tile(const CUtensorMap& map, int column, int row) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column),
                "r"(row));
+}
+
+AWQ_DEVICE void prefetch_tile(const CUtensorMap& map, int column, int row, int plane) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column),
+               "r"(row), "r"(plane));
 }
 
 AWQ_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

@@ -51,7 +51,9 @@ def _parse_capability(text: str, supported: Collection[int]) -> int:
         raise BuildError(f"TORCH_CUDA_ARCH_LIST: expected entries such as 8.6 or 9.0+PTX, got {text!r}")
     capability = int(match[1] + match[2])
     if capability < OLDEST:
-        raise BuildError(f"TORCH_CUDA_ARCH_LIST: the kernels need compute capability 7.5 or later, got {text}")
+        raise BuildError(
+            f"TORCH_CUDA_ARCH_LIST: the kernels need compute capability 7.5 or later, got {text}"
+        )
     if capability not in supported:
         raise BuildError(f"TORCH_CUDA_ARCH_LIST: this CUDA toolkit cannot compile for {text}")
     return capability
@@ -61,7 +63,9 @@ def describe(targets: Iterable[Target]) -> str:
     return ",".join(target.name for target in targets)
 
 
-def compile_flags(targets: Collection[Target], toolkit_version: str, source_digest: str) -> dict[str, list[str]]:
+def compile_flags(
+    targets: Collection[Target], toolkit_version: str, source_digest: str
+) -> dict[str, list[str]]:
     # nvcc gets the digest so that a changed header changes its command: under a CPU-only torch, ninja is
     # not told which headers a .cu file includes, and would keep the stale object.
     digest = f"-DAWQ_SOURCE_DIGEST={source_digest}"

@@ -1,27 +1,59 @@
-"""The native sources of each extension."""
+"""What each extension holds, and its native sources."""
 
 import hashlib
 from pathlib import Path
+from typing import NamedTuple
+
+from kernels_py._build.flags import OLDEST
 
 FOLDER = "awq_ext"
 
-SOURCES = {
-    "_awq_ext": (
-        "bindings/arguments.cpp",
-        "bindings/awq_gemm.cpp",
-        "bindings/extensions/awq_ext.cpp",
-        "bindings/planner.cpp",
-        "bindings/torch_api.cpp",
-        "core/device.cu",
-        "instances/awq_gemm_mma.cu",
-        "instances/awq_gemm_portable.cu",
-        "instances/awq_gemm_wgmma.cu",
-        "matmul/cost.cpp",
-        "matmul/plan.cpp",
-        "matmul/sum_splits.cu",
-        "ops/read_floor.cu",
-    ),
+# Host code and two small kernels. Every extension has its own copy, so that none depends on another.
+ENGINE = (
+    "bindings/arguments.cpp",
+    "bindings/module.cpp",
+    "bindings/operands.cpp",
+    "bindings/planner.cpp",
+    "bindings/torch_api.cpp",
+    "core/device.cu",
+    "matmul/cost.cpp",
+    "matmul/gather.cu",
+    "matmul/plan.cpp",
+    "matmul/sum_splits.cu",
+)
+STEM_OF_LAYOUT = {
+    "gemm": "awq_gemm",
+    "gemv": "awq_gemv",
+    "gemv_fast": "awq_gemv_fast",
+    "gptq": "gptq",
+    "exl2": "exl2",
 }
+
+
+class Contents(NamedTuple):
+    layouts: tuple[str, ...]
+    other_sources: tuple[str, ...] = ()
+    oldest_capability: int = OLDEST
+
+
+EXTENSIONS = {
+    "_awq_ext": Contents(("gemm", "gemv"), ("ops/read_floor.cu",)),
+    "_awq_v2_ext": Contents(("gemv_fast",), ("ops/regroup.cu",), oldest_capability=80),
+    "_exl_ext": Contents(("gptq",)),
+    "_exlv2_ext": Contents(("exl2",)),
+}
+
+
+def sources(name: str) -> list[str]:
+    contents = EXTENSIONS[name]
+    stems = [STEM_OF_LAYOUT[layout] for layout in contents.layouts]
+    return [
+        *(f"instances/{stem}_{loop}.cu" for stem in stems for loop in ("mma", "wgmma", "portable")),
+        *(f"bindings/{stem}.cpp" for stem in stems),
+        f"bindings/extensions/{name.lstrip('_')}.cpp",
+        *contents.other_sources,
+        *ENGINE,
+    ]
 
 
 def source_digest(root: Path) -> str:

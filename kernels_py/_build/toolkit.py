@@ -73,7 +73,9 @@ def find(environ: Mapping[str, str], prefix: Path = SYSTEM_PREFIX) -> Toolkit | 
     wanted = parse_version(environ["CUDA_VERSION"]) if environ.get("CUDA_VERSION") else None
     found = [inspect(nvcc) for nvcc in compilers(environ, wanted, prefix)]
     matching = [toolkit for toolkit in found if wanted in (None, toolkit.version)]
-    usable = [toolkit for toolkit in matching if tuple(map(int, toolkit.version.split("."))) >= OLDEST_VERSION]
+    usable = [
+        toolkit for toolkit in matching if tuple(map(int, toolkit.version.split("."))) >= OLDEST_VERSION
+    ]
     if usable:
         return usable[0]
     if matching:

@@ -60,10 +60,13 @@ def pack(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> Pack
     offsets = _offsets(scales, zeros)
     if not offsets.isfinite().all():
         reject("scales", f"products with the zero points that fit {name_of(scales.dtype)}", "NaN or infinity")
+    padded = padded_groups.pad(scales, k)
+    if n > 0 and (size := _size_from_contents(k, padded)) != k // groups:
+        reject("scales", "last groups that differ from padding", f"zeros from row {k // size} on")
     # Row k is (tile, half, nibble, word) and column n is (row of qweight, column of the tile).
     tiles = codes.reshape(k // 64, 2, 4, 8, n // 4, 4).permute(4, 0, 5, 1, 3, 2)
     qweight = pack_nibbles(tiles, range(4)).to(torch.int16).view(n // 4, k)
-    return Packed(qweight, padded_groups.pad(scales, k), padded_groups.pad(offsets, k))
+    return Packed(qweight, padded, padded_groups.pad(offsets, k))
 
 
 def unpack(
@@ -102,7 +105,7 @@ def slabs(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, gro
 def _size_from_contents(k: int, scales: torch.Tensor) -> int:
     """The largest possible size that leaves only rows of zeros as padding."""
     *larger, smallest = _possible_sizes(k, scales)
-    return next((size for size in larger if not scales[k // size :].any()), smallest)
+    return next((size for size in larger if not scales[k // size : k // smallest].any()), smallest)
 
 
 def _offsets(scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:

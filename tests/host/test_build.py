@@ -1,3 +1,4 @@
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -123,12 +124,14 @@ def test_versions():
     assert version.full_version(None, {}) == "0.1.0+cpu"
 
 
-def test_each_source_is_compiled_exactly_once():
+def test_each_source_but_the_engines_is_compiled_into_one_extension():
     folder = ROOT / manifest.FOLDER
     on_disk = [
         path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.suffix in (".cu", ".cpp")
     ]
-    assert sorted(source for sources in manifest.SOURCES.values() for source in sources) == sorted(on_disk)
+    copies = Counter(source for name in manifest.EXTENSIONS for source in manifest.sources(name))
+    assert copies == {source: 4 if source in manifest.ENGINE else 1 for source in on_disk}
+    assert not any(source.startswith("instances/") for source in manifest.ENGINE)
 
 
 def test_the_digest_follows_headers(tmp_path):

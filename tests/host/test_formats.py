@@ -163,7 +163,7 @@ def test_quantize_uses_all_sixteen_levels():
     codes, scales, zeros = quantize(torch.stack([column, torch.zeros(16)], 1), 16)
     assert (codes.T.tolist(), scales.tolist(), zeros.tolist()) == (
         [list(range(16)), [0] * 16],
-        [[0.25, 0]],
+        [[0.25, 2**-24]],
         [[5, 0]],
     )
 

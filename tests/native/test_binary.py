@@ -10,59 +10,76 @@ from pathlib import Path
 
 import pytest
 
-from kernels_py._build.manifest import source_digest
-from kernels_py._native import extension
+from kernels_py._build.manifest import EXTENSIONS, source_digest
+from kernels_py._native import extensions
 from support import ROOT
 
-pytestmark = pytest.mark.skipif(not extension.is_built, reason="built without a CUDA toolkit")
+
+@pytest.fixture(scope="module", params=EXTENSIONS)
+def extension(request):
+    if not extensions[request.param].is_built:
+        pytest.skip(extensions[request.param].problem)
+    return extensions[request.param].require()
 
 
-def cuobjdump(*arguments):
+def cuobjdump(extension, *arguments):
     from_pypi = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
     path = f"{from_pypi}{os.pathsep}{os.environ['PATH']}"
     if not shutil.which("cuobjdump", path=path):
         pytest.skip("needs cuobjdump")
-    command = ["cuobjdump", *arguments, extension.require().__file__]
+    command = ["cuobjdump", *arguments, extension.__file__]
     return subprocess.run(
         command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True
     ).stdout
 
 
-def architectures():
-    return extension.require().build_info()["architectures"].split(",")
+def architectures(extension):
+    return extension.build_info()["architectures"].split(",")
 
 
-def test_was_built_from_this_checkout():
-    assert extension.require().build_info()["source_digest"] == source_digest(ROOT)
+def test_was_built_from_this_checkout(extension):
+    assert extension.build_info()["source_digest"] == source_digest(ROOT)
 
 
-def test_holds_the_machine_code_that_it_reports():
-    assert set(re.findall(r"sm_\w+", cuobjdump("-lelf"))) == {
-        a for a in architectures() if a.startswith("sm_")
+def test_holds_the_machine_code_that_it_reports(extension):
+    assert set(re.findall(r"sm_\w+", cuobjdump(extension, "-lelf"))) == {
+        a for a in architectures(extension) if a.startswith("sm_")
     }
 
 
-def test_no_kernel_spills_or_uses_local_memory():
+def test_v2_has_code_for_ampere_and_later_only_and_the_rest_for_every_card():
+    if not extensions["_awq_ext"].is_built:
+        pytest.skip("built without a CUDA toolkit")
+    built = {
+        name: architectures(each.require()) if each.is_built else [] for name, each in extensions.items()
+    }
+    assert built["_awq_v2_ext"] == [name for name in built["_awq_ext"] if not name.endswith("_75")]
+    assert built["_exl_ext"] == built["_exlv2_ext"] == built["_awq_ext"]
+
+
+def test_no_kernel_spills_or_uses_local_memory(extension):
     kernels = re.findall(
-        r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump("-res-usage")
+        r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump(extension, "-res-usage")
     )
     assert any("mma_kernel" in name for name, *_ in kernels)
     assert [kernel for kernel in kernels if kernel[1:] != ("0", "0")] == []
 
 
 @pytest.fixture(scope="module")
-def wgmma_kernels():
-    if "sm_90a" not in architectures():
+def wgmma_kernels(extension):
+    if "sm_90a" not in architectures(extension):
         pytest.skip("not compiled for sm_90a")
-    functions = cuobjdump("-sass", "-arch", "sm_90a").split("Function : ")
+    functions = cuobjdump(extension, "-sass", "-arch", "sm_90a").split("Function : ")
     kernels = {text.split()[0]: text for text in functions if "HGMMA" in text}
     assert kernels
     return kernels
 
 
-def test_consumers_ask_only_for_registers_that_the_launch_has(wgmma_kernels):
+def test_consumers_ask_only_for_registers_that_the_launch_has(extension, wgmma_kernels):
     """With fewer at launch than the source assumes, setmaxnreg would wait for ever."""
-    at_launch = dict(re.findall(r"Function (\S+):\s+REG:(\d+)", cuobjdump("-res-usage", "-arch", "sm_90a")))
+    at_launch = dict(
+        re.findall(r"Function (\S+):\s+REG:(\d+)", cuobjdump(extension, "-res-usage", "-arch", "sm_90a"))
+    )
     requests = {
         (int(at_launch[name]), int(asked, 16))
         for name, text in wgmma_kernels.items()
@@ -77,14 +94,14 @@ def test_wgmmas_are_not_serialized(wgmma_kernels):
         assert 0 < 8 * text.count("DEPBAR.LE gsb0, 0x0") <= text.count("HGMMA"), name
 
 
-def test_uses_only_pythons_stable_abi():
+def test_uses_only_pythons_stable_abi(extension):
     pytest.importorskip("abi3audit")
     command = [sys.executable, "-m", "abi3audit", "--strict", "--assume-minimum-abi3", "3.10"]
-    subprocess.run([*command, extension.require().__file__], check=True)
+    subprocess.run([*command, extension.__file__], check=True)
 
 
 @pytest.mark.skipif(not shutil.which("nm"), reason="needs binutils")
-def test_uses_only_torchs_stable_abi_and_no_shared_cuda():
-    needed = subprocess.check_output(["nm", "-DCu", extension.require().__file__], text=True)
+def test_uses_only_torchs_stable_abi_and_no_shared_cuda(extension):
+    needed = subprocess.check_output(["nm", "-DCu", extension.__file__], text=True)
     assert "aoti_torch_" in needed
     assert re.findall(r" U (?:\S+ )*((?:c10|at|torch)::\S+|cu[A-Z]\w+|cuda\w+)", needed) == []

@@ -13,4 +13,9 @@ def test_plans_respect_every_cards_limits(tmp_path):
     flags = ["-std=c++17", "-Wall", "-Werror", "-D_GLIBCXX_ASSERTIONS", f"-I{matmul.parent}"]
     subprocess.run(["c++", *flags, *sources, "-o", program], check=True)
     result = subprocess.run([program], capture_output=True, text=True, timeout=60)
-    assert (result.returncode, result.stdout) == (0, "1568 problems planned\n")
+    assert result.returncode == 0, result.stdout
+    planned, refusal = result.stdout.splitlines()
+    assert planned == "10976 problems planned"
+    assert refusal.startswith(
+        "awq_v2_ext needs a GPU of compute capability 8.0 or later, and this one has 7.5."
+    )

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import awq_v2_ext
+from kernels_py import pack, quantize
 from kinds import Prefill, each_kind, only
 from support import FP16, assert_same, each_dtype, each_route
 
@@ -93,3 +95,15 @@ def test_leading_axes_are_kept(device, kind, leading):
     assert_same(layer(x), layer.expected(x))
     if leading:
         assert_same(layer(x.transpose(0, 1)), layer.expected(x).transpose(0, 1))
+
+
+def test_zero_weights_in_the_last_groups_are_not_taken_for_padding(device):
+    weight = torch.zeros(256, 8, device=device)
+    weight[:128] = 15
+    codes, scales, zeros = quantize(weight, 128)
+    packed = pack(codes, scales, zeros, layout="gemv_fast")
+    x = torch.ones(1, 256, dtype=torch.float16, device=device)
+    assert awq_v2_ext.gemm_forward_cuda_prefill(x, *packed).tolist() == [[15 * 128] * 8]
+    scales[1] = 0
+    with pytest.raises(ValueError, match="differ from padding, got zeros from row 1 on"):
+        pack(codes, scales, zeros, layout="gemv_fast")

@@ -1,0 +1,3 @@
+#include "bindings/module.h"
+
+PyMODINIT_FUNC PyInit__exlv2_ext() { return awq::create_module("_exlv2_ext"); }

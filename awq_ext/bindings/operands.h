@@ -1,0 +1,91 @@
+// What the ops of every layout do with their operands. The checks follow kernels_py/_ops.py.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "bindings/arguments.h"
+#include "bindings/planner.h"
+
+namespace awq {
+
+// Devices and dtypes. `qzeros` holds words, or else offsets of the scales' type.
+void check_packed(const Tensor& qweight, ScalarType word, const Tensor& scales, const Tensor& qzeros,
+                  bool has_offsets = false);
+void check_x(const Tensor& x, const Tensor& qweight, const Tensor& scales);
+void check_width(const Tensor& x, int64_t k);
+void check_out(const Tensor& out, const Tensor& x, int64_t n);
+void check_divisor(int64_t group_size, int64_t k);
+// Kernels read a handle's tables before the previous kernel has finished, so no copy can stand in for one.
+void check_table(const char* name, const Tensor& table, const char* weights_name, const Tensor& weights);
+
+// `x` itself if its rows are whole, aligned 16-byte vectors, and otherwise a copy padded to be so.
+Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope);
+
+// x[:, sources], with zeros for the sources that are no column of x.
+Tensor gathered(const Tensor& x, const Tensor& sources, const DeviceScope& scope);
+
+// Where the kernels write: `y` itself if they can, and otherwise a stand-in that `deliver` copies to it.
+class Destination {
+ public:
+  Destination(const Tensor& y, const Tensor& x, const DeviceScope& scope);
+
+  void* data() const { return (stand_in_ ? *stand_in_ : y_).data_ptr(); }
+  void deliver() const;
+
+ private:
+  const Tensor& y_;
+  std::optional<Tensor> stand_in_;
+};
+
+// Aligned, contiguous views of packed tensors. It keeps alive the copies made of any that were not.
+class Pointers {
+ public:
+  explicit Pointers(const DeviceScope& scope) : scope_(scope) {}
+
+  template <class T = void>
+  const T* to(const Tensor& tensor) {
+    if (tensor.is_contiguous() && is_aligned(tensor.data_ptr()))
+      return static_cast<const T*>(tensor.data_ptr());
+    Tensor copy = scope_.empty(tensor.sizes(), tensor.scalar_type());
+    return static_cast<const T*>(copies_.emplace_back(torch::stable::copy_(copy, tensor)).data_ptr());
+  }
+
+ private:
+  const DeviceScope& scope_;
+  std::vector<Tensor> copies_;
+};
+
+// What the planner must know of W beyond its size.
+struct Quantization {
+  int group_size;
+  ScalarType scale_dtype;
+  int bits = 4;
+};
+
+// y = x @ W, for checked operands and a y that is not empty.
+template <class Layout>
+void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Quantization& quantization,
+              const DeviceScope& scope) {
+  const Problem problem{int(x.size(0)),
+                        weights.k,
+                        round_up(weights.n, 8),
+                        quantization.group_size,
+                        engine_dtype(x.scalar_type()),
+                        engine_dtype(quantization.scale_dtype),
+                        Layout::kFormat,
+                        quantization.bits};
+  const Plan plan = plan_for(problem, scope.device());
+  const Tensor rows = with_aligned_rows(x, scope);
+  const Destination destination(y, rows, scope);
+  Buffers buffers{rows.data_ptr(), rows.stride(0), destination.data(), nullptr};
+  std::optional<Tensor> workspace;
+  if (const int64_t floats = plan.workspace_floats(problem)) {
+    workspace = scope.empty({floats}, ScalarType::Float);
+    buffers.workspace = static_cast<float*>(workspace->data_ptr());
+  }
+  launch_matmul<Layout>({problem, plan, weights, buffers}, scope.device(), scope.stream());
+  destination.deliver();
+}
+
+}  // namespace awq

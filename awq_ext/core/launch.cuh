@@ -1,0 +1,49 @@
+// Launches a kernel that may use large shared memory, clusters or dependent launch.
+#pragma once
+
+#include <set>
+
+#include "core/check.cuh"
+#include "core/common.h"
+#include "core/device.h"
+
+namespace awq {
+
+struct LaunchShape {
+  dim3 grid;
+  int threads = 0;
+  int shared_bytes = 0;
+  bool cluster = false;       // of all the blocks along y
+  bool starts_early = false;  // by programmatic dependent launch
+};
+
+template <auto kKernel, class... Arguments>
+void launch(const LaunchShape& shape, const Device& device, Stream stream, const Arguments&... arguments) {
+  thread_local std::set<int> prepared_devices;
+  // Kernels can share an SM only if they agree on its carve-out.
+  if ((shape.shared_bytes > 0 || shape.starts_early) && !prepared_devices.count(device.index)) {
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    device.shared_bytes_per_block),
+               "raise the shared memory limit");
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                    cudaSharedmemCarveoutMaxShared),
+               "set the shared memory carve-out");
+    prepared_devices.insert(device.index);
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), size_t(shape.shared_bytes),
+                            stream,     attributes,          0};
+  if (shape.cluster) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {1, shape.grid.y, 1};
+  }
+  if (shape.starts_early) {
+    cudaLaunchAttribute& early = attributes[config.numAttrs++];
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+  }
+  check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...), "launch a kernel");
+}
+
+}  // namespace awq

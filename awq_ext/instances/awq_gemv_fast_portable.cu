@@ -1,0 +1,8 @@
+#include "layouts/awq_gemv_fast_reader.cuh"
+#include "matmul/simt.cuh"
+
+namespace awq {
+
+template void launch_main_loop<MainLoop::kSimt>(const Matmul<AwqGemvFast>&, const Device&, Stream);
+
+}  // namespace awq

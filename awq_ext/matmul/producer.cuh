@@ -1,0 +1,124 @@
+// The wgmma loop's producer warpgroup, which fills the ring through the tensor memory accelerator. That is
+// mostly one thread's work. Where x is interleaved, the other three warps do it once a stage has landed.
+#pragma once
+
+#include "core/tensor_map.cuh"
+#include "matmul/interleave.cuh"
+#include "ptx/dependent_launch.cuh"
+#include "ptx/tma.cuh"
+
+namespace awq {
+
+template <class C>
+struct TensorMaps {
+  CUtensorMap x;
+  typename Weights<C>::Maps weights;
+};
+
+// With more tokens, the extra pass over x would starve wgmma of shared-memory bandwidth.
+template <class C>
+inline constexpr bool kProducerInterleaves = Weights<C>::kCanInterleave && C::kTokens <= 32;
+
+template <class C>
+class Producer {
+ public:
+  AWQ_DEVICE Producer(const Matmul<typename C::Layout>& matmul, const SharedMemory<C>& shared)
+      : matmul_(matmul),
+        shared_(shared),
+        range_(StageRange::of_block(matmul.problem)),
+        groups_(matmul.problem) {}
+
+  static AWQ_DEVICE void init_barriers(Barriers& barriers, int slot) {
+    constexpr int kCopiers = 1 + (kCopyWarps ? kCopyWarps : 1);  // x, and the weights
+    if (kInterleaves) barriers.landed[slot].init(kCopiers);
+    barriers.filled[slot].init(kInterleaves ? kInterleavingWarps : kCopiers);
+  }
+
+  // `warp` counts from the warpgroup's first.
+  AWQ_DEVICE void run(const TensorMaps<C>& maps, int warp) const {
+    if constexpr (kCopyWarps > 0) {
+      static_assert(kCopyWarps == 4 && !kInterleaves);
+      copy(maps, warp == 0);
+    } else if (warp == 0) {
+      if (ptx::elect_one()) copy(maps, true);
+    } else if constexpr (kInterleaves) {
+      interleave(warp - 1);
+    }
+  }
+
+ private:
+  static constexpr bool kInterleaves = kProducerInterleaves<C>;
+  static constexpr int kCopyWarps = Weights<C>::kCopyWarps, kInterleavingWarps = 3;
+
+  AWQ_DEVICE Corner corner(int index, int column) const {
+    return {index * kStageDepth, column, groups_.first(index), groups_per_stage(matmul_.problem)};
+  }
+
+  AWQ_DEVICE Placement place(int number) const {
+    return place_tile<C>(matmul_.problem, matmul_.plan, number);
+  }
+
+  AWQ_DEVICE void copy(const TensorMaps<C>& maps, bool first_warp) const {
+    const Problem& p = matmul_.problem;
+    const int x_bytes = matmul_.plan.tile_tokens * kStageDepth * 2;
+    const uint64_t weight_policy = ptx::cache_policy(p.m <= C::kTokens), x_policy = ptx::cache_policy(false);
+
+    typename Weights<C>::Locator locate;
+    Placement tile = place(blockIdx.x);
+    if (first_warp) ptx::prefetch_map(maps.x);
+#pragma unroll 1
+    for (int index = range_.begin; index < min(range_.end, range_.begin + kPrefetchStages); ++index) {
+      Weights<C>::prefetch(maps.weights, locate(matmul_.weights, corner(index, tile.column)));
+    }
+    ptx::wait_for_previous_kernel();  // the consumers write only after these copies
+
+    RingSlot slot;
+    for (int number = blockIdx.x;;) {
+      const bool is_last = (number += gridDim.x) >= matmul_.plan.tiles;
+      const int last_before_lead = is_last ? range_.end - 1 - matmul_.plan.lead_stages : -1;
+#pragma unroll 1
+      for (int index = range_.begin; index < range_.end; ++index) {
+        const auto site = locate(matmul_.weights, corner(index, tile.column));
+        Stage<C>& stage = shared_.stage(slot.index);
+        ptx::Barrier& done = (kInterleaves ? shared_.barriers.landed : shared_.barriers.filled)[slot.index];
+        shared_.barriers.drained[slot.index].wait(slot.parity ^ 1);  // passes at once on the first lap
+        stage.weights.copy(maps.weights, site, done, weight_policy);
+        if (kCopyWarps == 0 || (first_warp && ptx::elect_one())) {
+          done.arrive_expecting(x_bytes);
+#pragma unroll
+          for (int panel = 0; panel < kPanels; ++panel) {
+            ptx::copy_tile(stage.x[panel], maps.x, index * kStageDepth + panel * kPanelDepth, tile.token,
+                           done, x_policy);
+          }
+        }
+        slot.advance(matmul_.plan.stages);
+        if (index == last_before_lead) ptx::let_next_kernel_start();
+      }
+      if (is_last) break;
+      tile = place(number);
+    }
+  }
+
+  AWQ_DEVICE void interleave(int warp) const {
+    const int lane = lane_index();
+    RingSlot slot;
+    for (int number = blockIdx.x; number < matmul_.plan.tiles; number += gridDim.x) {
+#pragma unroll 1
+      for (int index = range_.begin; index < range_.end; ++index) {
+        shared_.barriers.landed[slot.index].wait(slot.parity);
+        interleave_in_place<kInterleavingWarps>(shared_.stage(slot.index), warp, lane);
+        ptx::publish_to_async_proxy();
+        __syncwarp();
+        if (lane == 0) shared_.barriers.filled[slot.index].arrive();
+        slot.advance(matmul_.plan.stages);
+      }
+    }
+  }
+
+  const Matmul<typename C::Layout>& matmul_;
+  SharedMemory<C> shared_;
+  StageRange range_;
+  GroupMap groups_;
+};
+
+}  // namespace awq
