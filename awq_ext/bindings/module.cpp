@@ -48,6 +48,7 @@ bool parse_problem(PyObject* arguments, int& index, Problem& p) {
     return false;
   if (p.m <= 0 || p.k <= 0 || p.n <= 0 || p.group_size <= 0)
     throw std::invalid_argument("sizes must be positive");
+  p.n_is_padded = p.n % 8 != 0;
   p.n = round_up(p.n, 8);
   p.format = formats.at(layout);
   p.dtype = x_bf16 ? DType::kBFloat16 : DType::kFloat16;

@@ -74,7 +74,8 @@ void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Qua
                         engine_dtype(x.scalar_type()),
                         engine_dtype(quantization.scale_dtype),
                         Layout::kFormat,
-                        quantization.bits};
+                        quantization.bits,
+                        weights.n % 8 != 0};
   const Plan plan = plan_for(problem, scope.device());
   const Tensor rows = with_aligned_rows(x, scope);
   const Destination destination(y, rows, scope);

@@ -19,6 +19,18 @@ struct WeightTile<AwqGemm, kWarps> : TileDefaults {
   uint4 codes[kStageDepth][kWarps];
   GroupRows<kWarps> groups;
 
+  struct Cursor : PlainCursor {
+    int matrix_row;  // the byte offset that this lane gives ldmatrix for chunk 0
+    int word;        // of a group's row, that holds this thread's columns
+    int own_half;    // the byte permutation that repeats its half of a word
+
+    AWQ_DEVICE Cursor(void* memory, int warp, int lane)
+        : PlainCursor(memory, warp, lane),
+          matrix_row(kept(16 * (lane * kWarps + swizzle<kWarps>(lane, warp)), lane)),
+          word(kept(4 * warp + lane / 8, lane)),
+          own_half(kept(lane & 4 ? 0x3232 : 0x1010, lane)) {}
+  };
+
   AWQ_DEVICE void copy(const AwqGemm& w, Corner corner) {
     const int words = w.words(), first_word = corner.column / 8, row = corner.row;
     if (words % 4 == 0) {
@@ -73,28 +85,24 @@ struct WeightTile<AwqGemm, kWarps> : TileDefaults {
     use(NibbleDecoder<Mode, Packing::kNibbleIsSlot, WeightTile>(*this, cursor));
   }
 
-  AWQ_DEVICE ChunkWords load_chunk(int chunk, Cursor cursor) const {
-    const auto [warp, lane] = cursor;
+  AWQ_DEVICE ChunkWords load_chunk(int chunk, const Cursor& cursor) const {
     ChunkWords words;
-    ptx::load_matrices_transposed(words.word,
-                                  &codes[chunk * kChunkDepth + lane][swizzle<kWarps>(lane, warp)]);
+    ptx::load_matrices_transposed(words.word, &at_byte<uint4>(codes[chunk * kChunkDepth], cursor.matrix_row));
     return words;
   }
 
-  AWQ_DEVICE uint32_t load_zeros(int group, Cursor cursor) const {
-    const auto [warp, lane] = cursor;
-    return own_half_twice(groups.zeros[group][4 * warp + lane / 8], lane);
+  AWQ_DEVICE uint32_t load_zeros(int group, const Cursor& cursor) const {
+    return own_half_twice(groups.zeros[group][cursor.word], cursor);
   }
 
-  AWQ_DEVICE SlotPairs load_scales(int group, Cursor cursor) const {
-    const auto [warp, lane] = cursor;
-    const uint4 v = groups.scales[group][4 * warp + lane / 8];
-    return {{own_half_twice(v.x, lane), own_half_twice(v.y, lane), own_half_twice(v.z, lane),
-             own_half_twice(v.w, lane)}};
+  AWQ_DEVICE SlotPairs load_scales(int group, const Cursor& cursor) const {
+    const uint4 v = groups.scales[group][cursor.word];
+    return {{own_half_twice(v.x, cursor), own_half_twice(v.y, cursor), own_half_twice(v.z, cursor),
+             own_half_twice(v.w, cursor)}};
   }
 
-  static AWQ_DEVICE uint32_t own_half_twice(uint32_t word, int lane) {
-    return __byte_perm(word, 0, lane & 4 ? 0x3232 : 0x1010);
+  static AWQ_DEVICE uint32_t own_half_twice(uint32_t word, const Cursor& cursor) {
+    return __byte_perm(word, 0, cursor.own_half);
   }
 
   // Turns sums[slot][token parity] for eight tokens into whole octets; see octet_token and octet_column.

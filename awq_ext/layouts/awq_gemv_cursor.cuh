@@ -30,15 +30,14 @@ class AwqGemvCursor : public QuadCursor {
     ptx::prefetch_to_l2(static_cast<const uint4*>(w.scales) + at);
     ptx::prefetch_to_l2(w.zeros + at);
     ptx::wait_for_previous_kernel();
-    ptx::wait_for_all_copies();  // a window past the last tile's end may still be arriving
     fetch(w, group / 8);
   }
 
-  AWQ_DEVICE int refill(const AwqGemv& w, int group) {
-    const int next = (group >> 3) + 1;
+  AWQ_DEVICE int refill(const AwqGemv& w, int group, int end) {
+    const int next = (group >> 3) + 1, stop = next * (w.group_size / (kStageDepth / 8));
     turn(w.groups - (group & ~7));
-    if (8 * next < w.groups) fetch(w, next);
-    return next * (w.group_size / (kStageDepth / 8));
+    if (stop < end) fetch(w, next);
+    return min(stop, end);
   }
 
   AWQ_DEVICE void move_to(int group) { group_ = group & 7; }

@@ -16,7 +16,7 @@ template <int kWarps>
 struct WeightTile<AwqGemvFast, kWarps> : TileDefaults, QuadColumns {
   static constexpr int kColumns = kWarps * kWarpColumns, kQuads = kColumns / 4, kHalves = kStageDepth / 64;
   template <class T>
-  static constexpr int kMostTokensScalingSums = kIsHalf<T> ? 16 : 0;
+  static constexpr int kMostTokensScalingSums = kIsHalf<T> ? 32 : 0;
 
   uint4 codes[kHalves][kQuads][8];
   uint4 scales[kChunksPerStage][kColumns / 8];  // a row for each group that the stage touches

@@ -12,7 +12,8 @@ struct EightWords {
   uint32_t word[8];
 };
 
-// A weight is (code - zero) * scale, plus an offset if the layout kHasOffsets. Zeros are `biased`.
+// A weight is code * scale + offset if the layout kHasOffsets, and otherwise (code - zero) * scale. Zeros are
+// `biased`.
 struct OctetGroup {
   Octet scales, zeros, offsets;
 };
@@ -45,7 +46,8 @@ class ColumnReader {
     Octet weights;
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const float centred = biased(Columns::code(block, i, j)) - group_.zeros.value[j];
+      const float centred =
+          biased(Columns::code(block, i, j)) - (Columns::kHasOffsets ? biased(0) : group_.zeros.value[j]);
       weights.value[j] = Columns::kHasOffsets ? fmaf(centred, group_.scales.value[j], group_.offsets.value[j])
                                               : centred * group_.scales.value[j];
     }

@@ -37,8 +37,9 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
                      lane)) {}
   };
 
-  struct Site : Exl2::Chunk {
-    int chunk, column;
+  struct Site {
+    const Exl2::Chunk* entries;  // the stage's
+    int chunk, first_row, group, bits, column;
   };
 
   // A warp holds its chunk's entries for 32 stages, one in each lane.
@@ -50,9 +51,12 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
         first_ = stage;
         held_ = w.chunks[kChunksPerStage * min(stage + threadIdx.x % 32, w.k / kStageDepth - 1) + chunk_];
       }
-      const auto field = [&](auto value) { return __shfl_sync(0xffffffff, value, stage - first_); };
-      return {{field(held_.first_row), field(held_.group), field(held_.bits), field(held_.scale_max)},
+      const auto field = [&](int value) { return __shfl_sync(0xffffffff, value, stage - first_); };
+      return {w.chunks + kChunksPerStage * stage,
               chunk_,
+              field(held_.first_row),
+              field(held_.group),
+              field(held_.bits),
               corner.column};
     }
 
@@ -75,7 +79,8 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
       ptx::copy_word_async(&scales[site.chunk][lane], w.scales + int64_t{site.group} * (w.n / 8) + word,
                            word < w.n / 8);
     }
-    if (lane == 0) chunks[site.chunk] = site;
+    if (lane == 0)
+      ptx::copy_async(reinterpret_cast<uint4*>(chunks + site.chunk), site.entries + site.chunk, true);
   }
 
   static AWQ_DEVICE void prefetch(const Exl2& w, const Site& site) {
@@ -100,8 +105,9 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
 
   AWQ_DEVICE void copy(const Maps& maps, const Site& site, ptx::Barrier& done, uint64_t policy) {
     if (!ptx::elect_one()) return;
-    chunks[site.chunk] = site;
-    done.arrive_expecting(site.bits * kColumns * 4 + kColumns / 2);
+    const bool is_last = site.chunk == kChunksPerStage - 1;
+    done.arrive_expecting(site.bits * kColumns * 4 + kColumns / 2 + (is_last ? sizeof(chunks) : 0));
+    if (is_last) ptx::copy_bytes(chunks, site.entries, sizeof(chunks), done);
     ptx::copy_tile(codes[line(site.bits, site.chunk, 0, 0)], maps.codes[site.bits - 2], 0, site.column / 32,
                    site.first_row, done, policy);
     ptx::copy_tile(scales[site.chunk], maps.scales, site.column / 4, site.group, done, policy);

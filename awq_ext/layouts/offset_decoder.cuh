@@ -59,11 +59,11 @@ struct NormalizedScalers {
     };
     // Large enough that neither its inverse nor an offset over it overflows.
     const uint32_t size =
-        P::max(P::max(P::abs(scales), P::abs(times(offsets, -14))), twice(F::power_of_two(-14)));
-    const uint32_t powers = size & twice(0x7c00), inverses = twice(2 * F::power_of_two(0)) - powers;
-    const uint32_t mantissas = P::mul(scales, inverses);
-    return {{times(mantissas, F::kBias), times(mantissas, F::kBias - 4)},
-            times(P::mul(offsets, inverses), 1 - F::kMantissa),
+        P::max(P::max(P::abs(scales), P::abs(times(offsets, -13))), twice(F::power_of_two(-14)));
+    const uint32_t powers = size & twice(0x7c00), doubled_inverses = twice(0x7c00) - powers;
+    const uint32_t doubled = P::mul(scales, doubled_inverses);
+    return {{times(doubled, F::kBias - 1), times(doubled, F::kBias - 5)},
+            times(P::mul(offsets, doubled_inverses), -F::kMantissa),
             powers};
   }
 };
@@ -83,6 +83,7 @@ class OffsetDecoder {
     } else {
       low_ = NormalizedScalers::from(scales.x, offsets.x),
       high_ = NormalizedScalers::from(scales.y, offsets.y);
+      power_bytes_ = __byte_perm(low_.powers, high_.powers, 0x7531);
     }
   }
 
@@ -110,8 +111,8 @@ class OffsetDecoder {
   AWQ_DEVICE SlotFloats sum_scales(int /*group*/) const {
     using P = Pair<Half>;
     constexpr float kFactor = Fractions<Half>::kFactor;
-    return {{P::low(low_.powers) * kFactor, P::high(low_.powers) * kFactor, P::low(high_.powers) * kFactor,
-             P::high(high_.powers) * kFactor}};
+    const uint32_t low = __byte_perm(power_bytes_, 0, 0x1404), high = __byte_perm(power_bytes_, 0, 0x3424);
+    return {{P::low(low) * kFactor, P::high(low) * kFactor, P::low(high) * kFactor, P::high(high) * kFactor}};
   }
 
  private:
@@ -122,6 +123,7 @@ class OffsetDecoder {
   ChunkWords chunk_;
   Scaler scalers_[kSlots];
   NormalizedScalers low_, high_;
+  uint32_t power_bytes_;  // the upper byte of each slot's power, which saves the 32-token tile a register
 };
 
 }  // namespace awq

@@ -6,8 +6,6 @@
 // slot holds is the layout's choice; `gather` undoes it.
 #pragma once
 
-#include <climits>
-
 #include "core/numeric.cuh"
 #include "layouts/format.h"
 
@@ -73,8 +71,8 @@ struct PlainCursor {
   template <class Layout>
   AWQ_DEVICE void start(const Layout&, int /*column*/, int /*group*/) {}
   template <class Layout>
-  AWQ_DEVICE int refill(const Layout&, int /*group*/) {
-    return INT_MAX;
+  AWQ_DEVICE int refill(const Layout&, int /*group*/, int end_stage) {
+    return end_stage;
   }
   AWQ_DEVICE void move_to(int /*group*/) {}
 };

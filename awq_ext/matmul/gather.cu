@@ -68,7 +68,7 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(const Gather g, int to
 }  // namespace
 
 void launch_gather(const Gather& g, const Device& device, Stream stream) {
-  const int64_t row_bytes = round_up<int64_t>(g.k, 8) * 2;
+  const int64_t row_bytes = round_up<int64_t>(std::max(g.k, 1), 8) * 2;
   // Several tokens to a block only while the card stays full, with three blocks on each SM.
   const int fitting = int(device.shared_bytes_each(3) / row_bytes);
   const int tokens = std::max(1, std::min({kMostTokens, fitting, g.m / (3 * device.sms)}));

@@ -6,11 +6,12 @@
 namespace awq {
 
 struct Problem {
-  int m, k, n, group_size;  // n is a multiple of 8; the layout's own may be less
+  int m, k, n, group_size;  // n is a multiple of 8
   DType dtype;              // of x and y
   DType scale_dtype;        // fp16, or the same as dtype
   Format format = Format::kAwqGemm;
-  int bits = 4;  // of the widest codes
+  int bits = 4;              // of the widest codes
+  bool n_is_padded = false;  // the layout has fewer columns, and the rest of y is thrown away
 };
 
 // How a problem is cut up and run.

@@ -128,7 +128,7 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
 #pragma unroll 1
     for (int index = range.begin - (stages - 1); index < range.end; ++index) {
       if (index >= range.begin) {
-        if (index == refill_at) refill_at = cursor.refill(matmul.weights, groups.first(index));
+        if (index == refill_at) refill_at = cursor.refill(matmul.weights, groups.first(index), range.end);
         cursor.move_to(groups.first(index));
         ptx::wait_for_copies<kMaxMmaStages - 2>(stages - 2);
         __syncthreads();

@@ -31,7 +31,10 @@ bool fit_shared_memory(Plan& plan, int fixed_bytes, const Device& device) {
 // The next kernel's blocks spread evenly over the SMs only if none of these has left yet, and blocks drift
 // apart as they run. But the sooner they start, the more their prefetches compete with these copies.
 int lead_stages(const Problem& p, int splits) {
-  return ceil_div(p.k, kStageDepth) / splits / (p.format == Format::kAwqGemm ? 10 : 5);
+  const int stages_per_lead = p.format == Format::kAwqGemm   ? 10
+                              : p.format == Format::kAwqGemv ? 4
+                                                             : 5;  // measured
+  return ceil_div(p.k, kStageDepth) / splits / stages_per_lead;
 }
 
 std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_index, int splits) {
@@ -72,7 +75,7 @@ const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
   if (p.group_size % kChunkDepth != 0 && p.group_size < p.k) return "the group size is not a multiple of 32";
   if (p.format == Format::kAwqGemv && p.k % kChunkDepth != 0) return "K is not a multiple of 32";
   if (p.k > kMaxTensorCoreDepth) return "K is above 2^17";
-  if (loop == MainLoop::kWgmma && p.n % 32 != 0) return "N is not a multiple of 32";
+  if (loop == MainLoop::kWgmma && (p.n % 32 != 0 || p.n_is_padded)) return "N is not a multiple of 32";
   return nullptr;
 }
 

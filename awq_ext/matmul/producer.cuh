@@ -31,7 +31,7 @@ class Producer {
   static AWQ_DEVICE void init_barriers(Barriers& barriers, int slot) {
     constexpr int kCopiers = 1 + (kCopyWarps ? kCopyWarps : 1);  // x, and the weights
     if (kInterleaves) barriers.landed[slot].init(kCopiers);
-    barriers.filled[slot].init(kInterleaves ? kInterleavingWarps : kCopiers);
+    barriers.filled[slot].init(kInterleaves ? 32 * kInterleavingWarps : kCopiers);
   }
 
   // `warp` counts from the warpgroup's first.
@@ -108,8 +108,7 @@ class Producer {
         shared_.barriers.landed[slot.index].wait(slot.parity);
         interleave_in_place<kInterleavingWarps>(shared_.stage(slot.index), warp, lane);
         ptx::publish_to_async_proxy();
-        __syncwarp();
-        if (lane == 0) shared_.barriers.filled[slot.index].arrive();
+        shared_.barriers.filled[slot.index].arrive();
         slot.advance(matmul_.plan.stages);
       }
     }

@@ -90,12 +90,12 @@ class Consumer {
     stage.weights.template with_decoder<Mode<C, kScaleWeights, kProducerInterleaves<C>>>(cursor_, use);
   }
 
-  // Calls use(stage, index) on each stage once it is filled. A branch in the inner loop would cost 7%.
+  // Calls use(stage, index) on each stage once it is filled. Testing for a refill in the inner loop is slow.
   template <class Use>
   AWQ_DEVICE void for_each_stage(Use use) {
     int index = range_.begin;
     do {
-      const int stop = min(range_.end, cursor_.refill(matmul_.weights, groups_.first(index)));
+      const int stop = cursor_.refill(matmul_.weights, groups_.first(index), range_.end);
 #pragma unroll 1
       do {
         cursor_.move_to(groups_.first(index));
@@ -119,7 +119,7 @@ class Consumer {
 
   // Starts loading the next step's codes as soon as this one's registers are free.
   template <class Decoder, int kStep>
-  static AWQ_DEVICE Operands decode_and_refill(Decoder& decoder, Constant<kStep> step) {
+  static AWQ_DEVICE Operands decode_and_load(Decoder& decoder, Constant<kStep> step) {
     const Operands weights = decoder.decode(step);
     if constexpr (kStep + 1 < kStepsPerStage) decoder.load(Constant<kStep + 1>{});
     return weights;
@@ -133,7 +133,7 @@ class Consumer {
         decoder.load(Constant<0>{});
         pin(unscaled);
         unroll<kStepsPerStage>([&](auto step) AWQ_INLINE {
-          start_step(unscaled, step > 0, decode_and_refill(decoder, step), stage, step);
+          start_step(unscaled, step > 0, decode_and_load(decoder, step), stage, step);
         });
         const SlotFloats scales = decoder.sum_scales(0);
         ptx::wgmma_wait<0>();
@@ -158,7 +158,7 @@ class Consumer {
             const int group = groups_.within(index, chunk);
             if (group != groups_.within(index, chunk - 1)) decoder.enter(group);
           }
-          start_step(sums, true, decode_and_refill(decoder, step), stage, step);
+          start_step(sums, true, decode_and_load(decoder, step), stage, step);
           // The last stage is done with after step 0, but a branch there makes ptxas serialize the wgmmas.
           if (step == 1 && index > range_.begin) release(previous);
         });

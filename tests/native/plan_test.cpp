@@ -45,7 +45,8 @@ void check_valid(const Plan& plan, const Problem& p, const Device& card) {
   EXPECT(plan.workspace_floats(p) * 4 <= 128 << 20);
   if (tile.loop == MainLoop::kSimt) return;
   EXPECT(plan.stages >= 2 && plan.stages <= kMaxStages);
-  EXPECT(plan.stage_bytes >= (2 * tile.tokens + tile.columns * p.bits / 8) * kStageDepth && plan.stage_bytes % 1024 == 0);
+  EXPECT(plan.stage_bytes >= (2 * tile.tokens + tile.columns * p.bits / 8) * kStageDepth &&
+         plan.stage_bytes % 1024 == 0);
   EXPECT(plan.shared_bytes >= tile.fixed_bytes(p.format) + plan.stages * plan.stage_bytes);
   // Otherwise a block would never let the next kernel start.
   EXPECT(plan.lead_stages < ceil_div(p.k, kStageDepth) / plan.splits);
@@ -75,16 +76,18 @@ int main() {
                           make_card(120, 170, 100, 99, 1792)};
   const int layers[][3] = {{4096, 4096, 128}, {4096, 28672, 128}, {18944, 3584, 32}, {576, 192, 64},
                            {1000, 8, 1000},   {96, 40, 16},       {1, 8, 1},         {14784, 8192, 64}};
-  const std::pair<Format, int> formats[] = {{Format::kAwqGemm, 4}, {Format::kAwqGemv, 4}, {Format::kAwqGemvFast, 4}, {Format::kGptq, 4}, {Format::kExl2, 2}, {Format::kExl2, 5}, {Format::kExl2, 8}};
+  const std::pair<Format, int> formats[] = {
+      {Format::kAwqGemm, 4}, {Format::kAwqGemv, 4}, {Format::kAwqGemvFast, 4}, {Format::kGptq, 4},
+      {Format::kExl2, 2},    {Format::kExl2, 5},    {Format::kExl2, 8}};
   int problems = 0;
   for (const Device& card : cards) {
     for (const auto& [k, n, group_size] : layers) {
       for (const int m : {1, 2, 8, 9, 17, 33, 64, 65, 100, 129, 329, 1024, 4097, 100000}) {
         for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
           for (const auto& [format, bits] : formats) {
- check_choices({m, k, n, group_size, dtype, DType::kFloat16, format, bits}, card);
- ++problems;
-}
+            check_choices({m, k, n, group_size, dtype, DType::kFloat16, format, bits}, card);
+            ++problems;
+          }
         }
       }
     }

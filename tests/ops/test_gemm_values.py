@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import packers
+from kernels_py import pack
 from kinds import FUNCTIONS, IRREGULAR, KINDS, LAYOUTS, ONE_WIDTH, PIPELINES, each_kind, each_layer, only
 from support import (
     BF16,
@@ -38,6 +39,8 @@ LAYERS = [
     (200, 37, 40),  # an odd N; rows of a GEMV qweight that are not aligned
     (384, 37, 128),
     (192, 36, 64),
+    (128, 30, 128),  # rounded up to 8, these two would pass for multiples of 32
+    (128, 60, 128),
     (320, 64, 128),  # a short last group
     (200, 32, 64),
     (192, 32, 8),
@@ -204,3 +207,20 @@ def test_autocast_does_not_round_the_arithmetic(device, kind):
     with torch.autocast(device.type, BF16):
         y = layer(x)
     assert_same(y, layer(x))
+
+
+@each_route
+def test_gemv_fast_scales_and_offsets_from_all_over_float16(route):
+    """Every magnitude of scale meets every magnitude of offset, zero and subnormals included."""
+    magnitudes = torch.tensor([0, *(2.0**exponent for exponent in range(-24, 16, 3)), 2.0**14])
+    scales, offsets = torch.cartesian_prod(magnitudes, -magnitudes).T.mul(1.5).half()[:, None]
+    codes = torch.randint(16, (128, scales.numel())).where(scales < 2**12, torch.arange(128)[:, None] % 2)
+    layer = KINDS["decode"](128, scales.numel(), 128, route.device)
+    qweight = pack(codes, torch.ones_like(scales), torch.zeros_like(codes[:1]), layout="gemv_fast").qweight
+    padded = (torch.nn.functional.pad(rows, (0, 0, 0, 7)) for rows in (scales, offsets))
+    matmul = layer.bind(*(tensor.to(route.device) for tensor in (qweight, *padded)))
+    expected = (codes * scales.double() + offsets.double()).half()
+    eye = torch.eye(128, dtype=FP16, device=route.device)
+    with route.taken_by(layer, FP16):
+        for m in 8, 32, 128:
+            assert_same(torch.cat([matmul(rows) for rows in eye.split(m)]).cpu(), expected, f"M = {m}")
