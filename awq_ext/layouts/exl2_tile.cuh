@@ -38,8 +38,7 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
   };
 
   struct Site {
-    const Exl2::Chunk* entries;  // the stage's
-    int chunk, first_row, group, bits, column;
+    int stage, chunk, first_row, group, bits, column;
   };
 
   // A warp holds its chunk's entries for 32 stages, one in each lane.
@@ -52,12 +51,8 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
         held_ = w.chunks[kChunksPerStage * min(stage + threadIdx.x % 32, w.k / kStageDepth - 1) + chunk_];
       }
       const auto field = [&](int value) { return __shfl_sync(0xffffffff, value, stage - first_); };
-      return {w.chunks + kChunksPerStage * stage,
-              chunk_,
-              field(held_.first_row),
-              field(held_.group),
-              field(held_.bits),
-              corner.column};
+      return {int(stage),        chunk_,       field(held_.first_row), field(held_.group),
+              field(held_.bits), corner.column};
     }
 
    private:
@@ -80,7 +75,8 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
                            word < w.n / 8);
     }
     if (lane == 0)
-      ptx::copy_async(reinterpret_cast<uint4*>(chunks + site.chunk), site.entries + site.chunk, true);
+      ptx::copy_async(reinterpret_cast<uint4*>(chunks + site.chunk),
+                      w.chunks + kChunksPerStage * site.stage + site.chunk, true);
   }
 
   static AWQ_DEVICE void prefetch(const Exl2& w, const Site& site) {
@@ -90,7 +86,7 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
 
   struct Maps {
     CUtensorMap codes[kMostBits - 1];  // from two bits up
-    CUtensorMap scales;
+    CUtensorMap scales, chunks;
   };
 
   static Maps make_maps(const Exl2& w, int /*groups*/) {
@@ -100,6 +96,8 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
           w.codes, {{64, 64}, {w.n / 32, kWarps, 64}, {w.word_rows, bits, int64_t{2} * w.n}}, true);
     }
     maps.scales = make_tensor_map(w.scales, {{w.n / 4, kColumns / 4}, {w.groups, 1, w.n / 4}}, false);
+    constexpr int kEntries = sizeof(WeightTile::chunks) / 2;
+    maps.chunks = make_tensor_map(w.chunks, {{kEntries, kEntries}, {w.k / kStageDepth, 1, kEntries}}, false);
     return maps;
   }
 
@@ -107,7 +105,7 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
     if (!ptx::elect_one()) return;
     const bool is_last = site.chunk == kChunksPerStage - 1;
     done.arrive_expecting(site.bits * kColumns * 4 + kColumns / 2 + (is_last ? sizeof(chunks) : 0));
-    if (is_last) ptx::copy_bytes(chunks, site.entries, sizeof(chunks), done);
+    if (is_last) ptx::copy_tile(chunks, maps.chunks, 0, site.stage, done, ptx::cache_policy(false));
     ptx::copy_tile(codes[line(site.bits, site.chunk, 0, 0)], maps.codes[site.bits - 2], 0, site.column / 32,
                    site.first_row, done, policy);
     ptx::copy_tile(scales[site.chunk], maps.scales, site.column / 4, site.group, done, policy);
@@ -117,6 +115,7 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
     if (!ptx::elect_one()) return;
     ptx::prefetch_tile(maps.codes[site.bits - 2], 0, site.column / 32, site.first_row);
     ptx::prefetch_tile(maps.scales, site.column / 4, site.group);
+    ptx::prefetch_map(maps.chunks);
   }
 
   template <class Mode, class Use>

@@ -48,6 +48,7 @@ struct OffsetScaler<T, std::enable_if_t<!kIsHalf<T>, Half>> {
 
 // For fp16 sums: takes only a power of two out of the weights of two slots. That leaves their rounding as it
 // was, and the scale near the top of fp16's range, where one multiply-add can apply it to a subnormal code.
+// An offset keeps its bits down to 2^-15 of the scale, and a rounded -zero * scale has none below 2^-10.
 struct NormalizedScalers {
   uint32_t scales[2], offsets, powers;  // a slot in each half; scales for the two places of a nibble
 

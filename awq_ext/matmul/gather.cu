@@ -10,8 +10,7 @@ namespace awq {
 namespace {
 
 constexpr int kThreads = 512;
-// Of few tokens. More or larger blocks would crowd the matmul's own, which start beside them, onto shared
-// SMs.
+// For few tokens. More or larger blocks would crowd the matmul's, which start beside them, two to an SM.
 constexpr int kFewBlocks = 32, kFewThreads = 256;
 constexpr int kMostTokens = 4;  // in a block; they share its reads of the sources
 

@@ -1,4 +1,5 @@
 import fcntl
+import gc
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ def roomy_card(tmp_path_factory):
 def test_no_copy_of_the_weights_is_made_or_kept(route, make):
     layer = make("cuda")
     matmul, is_gathered = layer.matmul, isinstance(layer, ActOrder | Exl2)
+    gc.collect()  # or earlier tests' layers could be freed in the middle of a measurement
     for m in 1, 64, 2048:
         x, problem = layer.normal(m), layer.problem(m, FP16)
         with route.taken_by(layer, FP16):

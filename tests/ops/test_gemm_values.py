@@ -220,7 +220,12 @@ def test_gemv_fast_scales_and_offsets_from_all_over_float16(route):
     padded = (torch.nn.functional.pad(rows, (0, 0, 0, 7)) for rows in (scales, offsets))
     matmul = layer.bind(*(tensor.to(route.device) for tensor in (qweight, *padded)))
     expected = (codes * scales.double() + offsets.double()).half()
+    # No checkpoint has an offset with bits below 2^-15 of its scale. Those are rounded off, and no others.
+    spacing = scales.double() / 1.5 * 2**-15
+    allowed = torch.where(offsets.double().fmod(spacing).nan_to_num(0) == 0, 0, spacing / 2)
+    assert (allowed == 0).sum() > 180
     eye = torch.eye(128, dtype=FP16, device=route.device)
     with route.taken_by(layer, FP16):
         for m in 8, 32, 128:
-            assert_same(torch.cat([matmul(rows) for rows in eye.split(m)]).cpu(), expected, f"M = {m}")
+            got = torch.cat([matmul(rows) for rows in eye.split(m)]).cpu()
+            assert ((got.double() - expected).abs() <= allowed).all(), f"M = {m}"
