@@ -1,9 +1,11 @@
 import os
+import re
 
 import pytest
 import torch
 from hypothesis import settings
 
+from kernels_py._native import extension_of_layout
 from support import NO_GPU_REASON, SMOLLM2
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -14,6 +16,21 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=NO_GPU_REASON))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A 7.5 card, or a build for one alone, cannot have awq_v2_ext."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if re.search("awq_v2_ext needs .*compute capability 8.0", str(error)) and lacks_ampere_code():
+            pytest.skip(str(error))
+        raise
+
+
+def lacks_ampere_code():
+    return not extension_of_layout["gemv_fast"].is_built or torch.cuda.get_device_capability() < (8, 0)
 
 
 @pytest.fixture(autouse=True)
