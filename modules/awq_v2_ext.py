@@ -3,6 +3,7 @@
 import torch
 
 from kernels_py._arguments import reject as _reject
+from kernels_py._formats.awq_gemv_fast import read_shape as _read_shape
 from kernels_py._ops import awq_gemv_fast as _gemv_fast
 
 __all__ = ["gemm_forward_cuda_prefill", "gemv_forward_cuda_decode"]
@@ -37,9 +38,7 @@ def gemm_forward_cuda_prefill(
 def _as_rows(x: torch.Tensor, qweight: torch.Tensor) -> torch.Tensor:
     if x is None or qweight is None:
         _reject("x" if x is None else "qweight", "a tensor", None)
-    shape = qweight.shape
-    if len(shape) != 2 or shape[1] == 0 or shape[1] % 64 != 0:
-        _reject("qweight", "shape [N/4, K] with K a positive multiple of 64", list(shape))
-    if x.dim() == 0 or x.shape[-1] != shape[1]:
-        _reject("x", f"shape [..., {shape[1]}]", list(x.shape))
-    return x.reshape(-1, shape[1])
+    k, _ = _read_shape(qweight)
+    if x.dim() == 0 or x.shape[-1] != k:
+        _reject("x", f"shape [..., {k}]", list(x.shape))
+    return x.reshape(-1, k)

@@ -14,6 +14,7 @@ import awq_ext
 import awq_v2_ext
 import exl_ext
 import exlv2_ext
+from kernels_py._formats.exl2 import MAX_ROWS as MOST_EXL2_ROWS
 from kernels_py._handles import EXLV2
 from kernels_py._plans import Problem
 
@@ -21,7 +22,6 @@ Matmul = Callable[[torch.Tensor], torch.Tensor]
 
 ABSENT = torch.empty(1, 1, device="meta")
 COLUMN_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
-MOST_EXL2_ROWS = 2**16
 
 
 class Weights:

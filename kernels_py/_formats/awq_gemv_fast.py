@@ -34,9 +34,15 @@ def check(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, gro
 
 def _check_qweight(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor) -> tuple[int, int]:
     check_devices_and_dtypes(qweight, scales, qzeros, is_fast=True)
-    if qweight.dim() != 2 or qweight.shape[1] == 0 or qweight.shape[1] % 64 != 0:
-        reject("qweight", "shape [N/4, K] with K a positive multiple of 64", list(qweight.shape))
-    return qweight.shape[1], 4 * qweight.shape[0]
+    return read_shape(qweight)
+
+
+def read_shape(qweight: torch.Tensor) -> tuple[int, int]:
+    """K and N."""
+    shape = qweight.shape
+    if len(shape) != 2 or shape[1] == 0 or shape[1] % 64 != 0:
+        reject("qweight", "shape [N/4, K] with K a positive multiple of 64", list(shape))
+    return shape[1], 4 * shape[0]
 
 
 def _possible_sizes(k: int, scales: torch.Tensor) -> list[int]:

@@ -91,10 +91,8 @@ def _as_rows(x: torch.Tensor) -> torch.Tensor:
 def ext_make_q4(
     qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor, g_idx: torch.Tensor | None, device: int
 ) -> int:
-    """`make_q4`, with None for an absent `g_idx`."""
-    return make_q4(
-        qweight, qzeros, scales, torch.empty(1, 1, device="meta") if g_idx is None else g_idx, device
-    )
+    """`make_q4`, also by keyword. An absent `g_idx` is None."""
+    return make_q4(qweight, qzeros, scales, g_idx, device)
 
 
 def ext_q4_matmul(
