@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from kernels_py import _ops
 from kernels_py._arguments import expect_present, expect_scales_for, expect_width
 from kernels_py._formats import act_order, exl2, exl2_tables, gptq
+from kernels_py._ops import matmul as _ops
 from kernels_py._plans import Problem
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernels_py._arguments import reject
-from kernels_py._native import extension_of_layout, extensions
+from kernels_py._native import extension_of_layout
 
 MAIN_LOOPS = ("wgmma", "mma", "simt")
 
@@ -67,7 +67,7 @@ _thread = threading.local()
 def overriding(override: Override) -> Iterator[None]:
     def apply(value: Override) -> None:
         _thread.override = value
-        for extension in extensions.values():
+        for extension in set(extension_of_layout.values()):
             if extension.module is not None:
                 extension.module.force(*value)
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from kernels_py._ops import awq_dequantize as _dequantize
-from kernels_py._ops import awq_gemm as _gemm
-from kernels_py._ops import awq_gemv as _gemv
+from kernels_py._ops.matmul import awq_dequantize as _dequantize
+from kernels_py._ops.matmul import awq_gemm as _gemm
+from kernels_py._ops.matmul import awq_gemv as _gemv
 
 __all__ = ["dequantize_weights_cuda", "gemm_forward_cuda", "gemmv2_forward_cuda", "gemv_forward_cuda"]
 

@@ -4,7 +4,7 @@ import torch
 
 from kernels_py._arguments import reject as _reject
 from kernels_py._formats.awq_gemv_fast import read_shape as _read_shape
-from kernels_py._ops import awq_gemv_fast as _gemv_fast
+from kernels_py._ops.matmul import awq_gemv_fast as _gemv_fast
 
 __all__ = ["gemm_forward_cuda_prefill", "gemv_forward_cuda_decode"]
 

@@ -1,4 +1,4 @@
-// The CUDA side of the ops on the AWQ GEMM layout. Their schemas are in kernels_py/_ops.py.
+// The CUDA side of the ops on the AWQ GEMM layout. Their schemas are in kernels_py/_ops/.
 #include "layouts/awq_gemm.h"
 
 #include <vector>

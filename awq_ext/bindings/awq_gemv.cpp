@@ -1,4 +1,4 @@
-// The CUDA side of the op on the AWQ GEMV layout. Its schema is in kernels_py/_ops.py.
+// The CUDA side of the op on the AWQ GEMV layout. Its schema is in kernels_py/_ops/.
 #include "layouts/awq_gemv.h"
 
 #include "bindings/operands.h"

@@ -1,4 +1,4 @@
-// The CUDA side of the op on the AWQ GEMV-fast layout. Its schema is in kernels_py/_ops.py.
+// The CUDA side of the op on the AWQ GEMV-fast layout. Its schema is in kernels_py/_ops/.
 #include "layouts/awq_gemv_fast.h"
 
 #include <numeric>

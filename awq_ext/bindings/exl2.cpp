@@ -1,4 +1,4 @@
-// The CUDA side of the op on the EXL2 layout. Its schema is in kernels_py/_ops.py, and the contents of its
+// The CUDA side of the op on the EXL2 layout. Its schema is in kernels_py/_ops/, and the contents of its
 // tables were checked when they were made.
 #include "layouts/exl2.h"
 

@@ -8,14 +8,18 @@ from kernels_py._build.flags import OLDEST
 
 FOLDER = "awq_ext"
 
-# Host code and two small kernels. Every extension has its own copy, so that none depends on another.
-ENGINE = (
+# Every extension has its own copy of what it needs from these two lists, so that none depends on another.
+COMMON = (
     "bindings/arguments.cpp",
     "bindings/module.cpp",
-    "bindings/operands.cpp",
-    "bindings/planner.cpp",
     "bindings/torch_api.cpp",
     "core/device.cu",
+)
+# Host code and two small kernels, for extensions that have a layout.
+ENGINE = (
+    "bindings/operands.cpp",
+    "bindings/planner.cpp",
+    "bindings/planner_methods.cpp",
     "matmul/cost.cpp",
     "matmul/gather.cu",
     "matmul/plan.cpp",
@@ -41,6 +45,7 @@ EXTENSIONS = {
     "_awq_v2_ext": Contents(("gemv_fast",), ("ops/regroup.cu",), oldest_capability=80),
     "_exl_ext": Contents(("gptq",)),
     "_exlv2_ext": Contents(("exl2",)),
+    "_awq_ft_ext": Contents(()),
 }
 
 
@@ -52,7 +57,8 @@ def sources(name: str) -> list[str]:
         *(f"bindings/{stem}.cpp" for stem in stems),
         f"bindings/extensions/{name.lstrip('_')}.cpp",
         *contents.other_sources,
-        *ENGINE,
+        *(ENGINE if stems else ()),
+        *COMMON,
     ]
 
 

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from kernels_py import _ops, _reference
+from kernels_py import _reference
 from kernels_py._arguments import reject, resolve_group_size
 from kernels_py._convert import pack
 from kernels_py._formats import awq_gemv, awq_gemv_fast, padded_groups
@@ -16,6 +16,7 @@ from kernels_py._layers.storage import (
     expect_multiple,
     read_group_size,
 )
+from kernels_py._ops import matmul as _ops
 from kernels_py._quantize import quantize
 
 

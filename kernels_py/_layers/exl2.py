@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from kernels_py import _ops, _reference
+from kernels_py import _reference
 from kernels_py._arguments import expect_scales_for, expect_shape, reject
 from kernels_py._formats import exl2
 from kernels_py._formats.common import ceil_div
 from kernels_py._layers.storage import Bits, GroupSize, Storage, expect_multiple
 from kernels_py._matrices import Exl2Matrix
+from kernels_py._ops import matmul as _ops
 from kernels_py._pack_exl2 import pack_exl2, padded_columns
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernels_py import _ops, _reference
+from kernels_py import _reference
 from kernels_py._arguments import reject
 from kernels_py._convert import pack
 from kernels_py._formats import gptq
@@ -18,6 +18,7 @@ from kernels_py._layers.storage import (
     read_group_size,
 )
 from kernels_py._matrices import GptqMatrix
+from kernels_py._ops import matmul as _ops
 from kernels_py._quantize import quantize
 
 

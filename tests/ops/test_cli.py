@@ -11,10 +11,10 @@ import awq_ext
 import awq_v2_ext
 import exl_ext
 import exlv2_ext
-from kernels_py import _ops
 from kernels_py._bench import contenders, samples
 from kernels_py._cli import availability, bench, check, main
 from kernels_py._native import Extension, extensions
+from kernels_py._ops import matmul as _ops
 from support import BF16, FP16, relative_error
 
 FUNCTIONS = {

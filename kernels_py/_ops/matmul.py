@@ -1,10 +1,7 @@
-"""The dispatcher ops: their schemas, their fake and plain PyTorch sides, and the CUDA side's absence.
-
-The schemas live here and not in C++, so that a build without kernels has them too.
-"""
+"""The ops that multiply by one packed matrix."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,28 +22,7 @@ from kernels_py._formats import awq_gemv_fast as gemv_fast
 from kernels_py._formats import exl2, gptq
 from kernels_py._formats.common import Slabs
 from kernels_py._native import extension_of_layout
-
-Result = TypeVar("Result")
-
-_library = torch.library.Library("awq_kernels", "DEF")
-
-
-def _define(
-    schema: str, layout: str, check_and_allocate: Callable[..., Result], fill: Callable[..., Result]
-) -> Callable[..., Result]:
-    name, extension = schema.partition("(")[0], extension_of_layout[layout]
-
-    def plain(*arguments: Any) -> Result:
-        return fill(check_and_allocate(*arguments), *arguments)
-
-    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, plain, "CompositeExplicitAutograd")
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results never require a gradient
-    if extension.module is None:  # or CUDA tensors would silently take the slow path
-        _library.impl(name, lambda *_: extension.require(), "CUDA")
-    torch.library.register_fake(f"awq_kernels::{name}", check_and_allocate, lib=_library)
-    op: Callable[..., Result] = getattr(torch.ops.awq_kernels, name).default
-    return op
+from kernels_py._ops.define import define
 
 
 def _multiplying_by(slabs: Callable[..., Slabs]) -> Callable[..., Tensor]:
@@ -145,41 +121,41 @@ def _fill_exl2(_: None, x: Tensor, *arguments: Any) -> None:
     _reference.matmul(out, x, exl2.slabs(*packed), sources)
 
 
-awq_gemm = _define(
+awq_gemm = define(
     "awq_gemm(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros) -> Tensor",
-    "gemm",
+    extension_of_layout["gemm"],
     _gemm_output,
     _multiplying_by(gemm.slabs),
 )
-awq_dequantize = _define(
+awq_dequantize = define(
     "awq_dequantize(Tensor qweight, Tensor scales, Tensor qzeros) -> Tensor",
-    "gemm",
+    extension_of_layout["gemm"],
     _dequantize_output,
     _dequantize,
 )
-awq_gemv = _define(
+awq_gemv = define(
     "awq_gemv(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, int group_size) -> Tensor",
-    "gemv",
+    extension_of_layout["gemv"],
     _gemv_output,
     _multiplying_by(gemv.slabs),
 )
-awq_gemv_fast = _define(
+awq_gemv_fast = define(
     "awq_gemv_fast(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, int? group_size) -> Tensor",
-    "gemv_fast",
+    extension_of_layout["gemv_fast"],
     _gemv_fast_output,
     _multiplying_by(gemv_fast.slabs),
 )
-gptq_gemm = _define(
+gptq_gemm = define(
     "gptq_gemm(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, int group_size, Tensor? sources, "
     "Tensor(a!) out) -> ()",
-    "gptq",
+    extension_of_layout["gptq"],
     _check_gptq,
     _fill_gptq,
 )
-exl2_gemm = _define(
+exl2_gemm = define(
     "exl2_gemm(Tensor x, Tensor q_weight, Tensor q_scale, Tensor chunks, Tensor sources, int bits, "
     "int group_size, Tensor(a!) out) -> ()",
-    "exl2",
+    extension_of_layout["exl2"],
     _check_exl2,
     _fill_exl2,
 )
