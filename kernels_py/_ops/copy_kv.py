@@ -1,0 +1,42 @@
+"""Copies keys and values into or out of a cache, encoding or decoding FP8 on the way."""
+
+import torch
+from torch import Tensor
+
+from kernels_py._arguments import expect_dtype, expect_same_device, expect_shape, reject
+from kernels_py._formats import fp8
+from kernels_py._native import extensions
+from kernels_py._ops.define import define
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def _check(keys: Tensor, values: Tensor, keys_out: Tensor, values_out: Tensor) -> None:
+    others = {"values": values, "keys_out": keys_out, "values_out": values_out}
+    for name, tensor in others.items():
+        expect_same_device(name, tensor, "keys", keys)
+    if keys.dim() != 4:
+        reject("keys", "shape [B, Hkv, T, D]", list(keys.shape))
+    for name, tensor in others.items():
+        expect_shape(name, tensor, keys.shape)
+    expect_dtype("keys", keys, [*FLOATS, torch.uint8])
+    expect_dtype("values", values, [keys.dtype])
+    expect_dtype("keys_out", keys_out, FLOATS if keys.dtype == torch.uint8 else [keys.dtype, torch.uint8])
+    expect_dtype("values_out", values_out, [keys_out.dtype])
+
+
+@torch.no_grad()
+def _fill(_: None, keys: Tensor, values: Tensor, keys_out: Tensor, values_out: Tensor) -> None:
+    for source, destination in (keys, keys_out), (values, values_out):
+        if destination.dtype == torch.uint8:
+            destination.copy_(fp8.encode(source))
+        else:
+            destination.copy_(fp8.decode(source) if source.dtype == torch.uint8 else source)
+
+
+copy_kv = define(
+    "copy_kv(Tensor keys, Tensor values, Tensor(a!) keys_out, Tensor(b!) values_out) -> ()",
+    extensions["_awq_ft_ext"],
+    _check,
+    _fill,
+)
