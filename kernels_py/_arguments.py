@@ -6,6 +6,7 @@ from typing import NoReturn
 import torch
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16)
+FLOAT_DTYPES_AND_FP32 = (*FLOAT_DTYPES, torch.float32)
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -33,6 +34,16 @@ def expect_same_device(name: str, tensor: torch.Tensor, other_name: str, other: 
             reject(label, "a tensor", None)
     if tensor.device != other.device:
         reject(name, f"the device of {other_name} ({other.device})", tensor.device)
+
+
+def expect_tensor(name: str, tensor: torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> None:
+    expect_dtype(name, tensor, [dtype])
+    expect_shape(name, tensor, shape)
+
+
+def expect_on_device_of(other_name: str, other: torch.Tensor, **tensors: torch.Tensor) -> None:
+    for name, tensor in tensors.items():
+        expect_same_device(name, tensor, other_name, other)
 
 
 def expect_width(x: torch.Tensor, k: int) -> None:

@@ -1,0 +1,32 @@
+"""The gated activation between an MLP's two products."""
+
+import torch
+from torch import Tensor
+
+from kernels_py._arguments import (
+    FLOAT_DTYPES_AND_FP32,
+    expect_dtype,
+    expect_same_device,
+    expect_tensor,
+    reject,
+)
+from kernels_py._native import extensions
+from kernels_py._ops.define import define
+
+
+def _check(x: Tensor, out: Tensor) -> None:
+    expect_same_device("out", out, "x", x)
+    expect_dtype("x", x, FLOAT_DTYPES_AND_FP32)
+    if x.dim() == 0 or x.shape[-1] % 2 != 0:
+        reject("x", "shape [..., 2 * d]", list(x.shape))
+    expect_tensor("out", out, x.dtype, [*x.shape[:-1], x.shape[-1] // 2])
+
+
+@torch.no_grad()
+def _fill(_: None, x: Tensor, out: Tensor) -> None:
+    # torch's vector and scalar loops differ in the last bit, and the strides would choose between them.
+    gate, up = x.float().contiguous().tensor_split(2, -1)
+    out.copy_(torch.nn.functional.silu(gate) * up)
+
+
+silu_and_mul = define("silu_and_mul(Tensor x, Tensor(a!) out) -> ()", extensions["_awq_ext"], _check, _fill)

@@ -1,0 +1,40 @@
+"""RMSNorm."""
+
+import torch
+from torch import Tensor
+
+from kernels_py._arguments import (
+    FLOAT_DTYPES_AND_FP32,
+    expect_dtype,
+    expect_on_device_of,
+    expect_tensor,
+    reject,
+)
+from kernels_py._native import extensions
+from kernels_py._ops.define import define
+
+FP16_SATURATION = 64512.0
+
+
+def _check(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    expect_on_device_of("x", x, weight=weight, out=out)
+    expect_dtype("x", x, FLOAT_DTYPES_AND_FP32)
+    if x.dim() == 0:
+        reject("x", "shape [..., C]", [])
+    expect_tensor("weight", weight, x.dtype, x.shape[-1:])
+    expect_tensor("out", out, x.dtype, x.shape)
+
+
+@torch.no_grad()
+def _fill(_: None, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    wide = x.float().contiguous()  # or the order of the sum would depend on the strides
+    normed = wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps) * weight.float()
+    out.copy_(normed.clamp_(-FP16_SATURATION, FP16_SATURATION) if x.dtype == torch.float16 else normed)
+
+
+rms_norm = define(
+    "rms_norm(Tensor x, Tensor weight, float eps, Tensor(a!) out) -> ()",
+    extensions["_awq_ext"],
+    _check,
+    _fill,
+)

@@ -1,0 +1,67 @@
+"""Rotary position embedding in the NeoX style, from a table."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, expect_dtype, expect_on_device_of, reject
+from kernels_py._native import extensions
+from kernels_py._ops.define import define
+
+
+def _check_heads(name: str, heads: Tensor, tokens: int, head_size: int) -> None:
+    leads_with_tokens = any(math.prod(heads.shape[:axes]) == tokens for axes in range(heads.dim()))
+    if not leads_with_tokens or heads.shape[-1] % head_size != 0:
+        expected = f"leading axes of {tokens} tokens, then whole heads of size {head_size}"
+        reject(name, expected, f"shape {list(heads.shape)}")
+
+
+def _check(positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor) -> None:
+    expect_on_device_of("query", query, positions=positions, key=key, cos_sin_cache=cos_sin_cache)
+    expect_dtype("positions", positions, [torch.int64])
+    expect_dtype("query", query, FLOAT_DTYPES_AND_FP32)
+    expect_dtype("key", key, [query.dtype])
+    expect_dtype("cos_sin_cache", cos_sin_cache, [query.dtype])
+    if head_size < 1:
+        reject("head_size", "1 or more", head_size)
+    if cos_sin_cache.dim() != 2 or cos_sin_cache.shape[1] % 2 != 0 or cos_sin_cache.shape[1] > head_size:
+        expected = f"shape [P, R] with R even and at most {head_size}"
+        reject("cos_sin_cache", expected, list(cos_sin_cache.shape))
+    _check_heads("query", query, positions.numel(), head_size)
+    _check_heads("key", key, positions.numel(), head_size)
+
+
+def _rotated(heads: Tensor, head_size: int, angles: Tensor, is_in_table: Tensor) -> Tensor:
+    """`angles` is [T, 1, R] and `is_in_table` is [T, 1, 1]."""
+    before = heads.reshape(len(angles), -1, head_size)
+    cos, sin = angles.tensor_split(2, -1)
+    a, b = before[..., : angles.shape[-1]].float().tensor_split(2, -1)
+    after = before.clone()
+    after[..., : angles.shape[-1]] = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    return after.where(is_in_table, before).reshape(heads.shape)
+
+
+@torch.no_grad()
+def _fill(
+    _: None, positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor
+) -> None:
+    targets = [heads for heads in (query, key) if heads.numel() > 0]
+    if len(targets) == 2 and key.data_ptr() == query.data_ptr():
+        reject("key", "memory of its own", "that of query")
+    if cos_sin_cache.numel() == 0:
+        return
+    given = positions.reshape(-1, 1)
+    rows = given.clamp(0, len(cos_sin_cache) - 1)
+    angles, is_in_table = cos_sin_cache[rows].float(), (rows == given).unsqueeze(-1)
+    for heads in targets:
+        heads.copy_(_rotated(heads, head_size, angles, is_in_table))
+
+
+rotary_neox = define(
+    "rotary_neox(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size, Tensor cos_sin_cache) "
+    "-> ()",
+    extensions["_awq_ext"],
+    _check,
+    _fill,
+)
