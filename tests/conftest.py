@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from kernels_py._cli import main
 from kernels_py._native import extension_of_layout
 from support import NO_GPU_REASON, SMOLLM2
 
@@ -41,6 +42,17 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs awq-kernels, and returns its status, output and errors."""
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,15 @@ from kernels_py._bench import timing
 from kernels_py._bench.contenders import Contender, Layer
 from kernels_py._native import extension_of_layout
 
-# Far above rounding and far below a wrong layout: a contender past it is not computing this product.
+# Far above rounding and far below a wrong layout: a contender past it is not computing this result.
 WRONG_ERROR = 0.02
 CHECKED_ROWS = 64
+
+
+def require_close(got: torch.Tensor, expected: torch.Tensor, what: str) -> None:
+    error = float((got.float() - expected).norm() / expected.norm())
+    if not error < WRONG_ERROR:
+        raise RuntimeError(f"wrong result {what}: relative error {error:.2g}")
 
 
 def matmul_timer(contender: Contender, layer: Layer) -> Callable[[int], float | None]:
@@ -27,23 +33,26 @@ def matmul_timer(contender: Contender, layer: Layer) -> Callable[[int], float | 
             return None
         x = torch.randn(m, layer.k, dtype=contender.dtype, device="cuda")
         sample = slice(None, None, max(1, m // CHECKED_ROWS))
-        expected = x[sample].float() @ dense
-        error = float((matmuls[-1](x)[sample] - expected).norm() / expected.norm())
-        if not error < WRONG_ERROR:
-            raise RuntimeError(f"wrong result at M = {m}: relative error {error:.2g}")
+        require_close(matmuls[-1](x)[sample], x[sample].float() @ dense, f"at M = {m}")
         return timing.device_us([functools.partial(matmul, x) for matmul in matmuls])
 
     return measure
 
 
-def read_floor_us(layer: Layer) -> float:
-    """A kernel that only reads as many bytes as the packed layer has."""
-    nbytes = sum(tensor.nbytes for tensor in layer.packed)
+def read_floor_us(nbytes: int) -> float:
+    """A kernel that only reads as many bytes."""
     count = timing.copies_past_l2(nbytes)
     buffers = [torch.randint(256, (nbytes,), dtype=torch.uint8, device="cuda") for _ in range(count)]
     sink = torch.empty(1, dtype=torch.int32, device="cuda")
     read = functools.partial(extension_of_layout["gemm"].require().read_floor, sink.device.index)
     return timing.device_us([functools.partial(read, b.data_ptr(), nbytes, sink.data_ptr()) for b in buffers])
+
+
+def copy_us(nbytes: int, device: torch.device) -> float:
+    """torch's copy of as many bytes."""
+    source = torch.randint(256, (nbytes,), dtype=torch.uint8, device=device)
+    pairs = [(torch.empty_like(source), source.clone()) for _ in range(timing.copies_past_l2(nbytes))]
+    return timing.device_us([functools.partial(to.copy_, own_source) for to, own_source in pairs])
 
 
 def dequantize_and_copy_gb_per_s(layer: Layer) -> tuple[float, float]:
@@ -59,9 +68,8 @@ def dequantize_and_copy_gb_per_s(layer: Layer) -> tuple[float, float]:
     inputs = [[tensor.clone() for tensor in layer.packed] for _ in range(count)]
     dequantize_us = timing.device_us([functools.partial(dequantize, *packed) for packed in inputs])
     outputs.clear()
-    pairs = [(layer.dense.half(), layer.dense.half()) for _ in range(count)]
-    copy_us = timing.device_us([functools.partial(to.copy_, source) for to, source in pairs])
-    return (packed_bytes + dense_bytes) / dequantize_us / 1e3, 2 * dense_bytes / copy_us / 1e3
+    copy = copy_us(dense_bytes, layer.device)
+    return (packed_bytes + dense_bytes) / dequantize_us / 1e3, 2 * dense_bytes / copy / 1e3
 
 
 def eager_host_us(layer: Layer) -> list[float]:

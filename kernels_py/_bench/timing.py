@@ -1,4 +1,4 @@
-"""Device and host time per call."""
+"""Device, host and wall-clock time."""
 
 import math
 import statistics
@@ -23,7 +23,7 @@ def copies_past_l2(nbytes: int) -> int:
     return min(MOST_COPIES, max(2, math.ceil(L2_MULTIPLE * l2_bytes / nbytes)))
 
 
-def device_us(calls: Sequence[Call]) -> float:
+def device_us(calls: Sequence[Call], rest_seconds: float = REST_SECONDS) -> float:
     """The median over replays of a CUDA graph that makes every call, gaps between kernels included."""
     calls[0]()  # compilation and workspaces stay out of the capture
     graph = _capture(calls)
@@ -31,7 +31,7 @@ def device_us(calls: Sequence[Call]) -> float:
     rounds = math.ceil(SHORTEST_GRAPH_MS / replay_ms)
     if rounds > 1:
         graph = _capture([*calls] * rounds)
-    time.sleep(REST_SECONDS)
+    time.sleep(rest_seconds)
     replays = min(41, max(5, round(BUDGET_MS / (replay_ms * rounds))))
     return statistics.median(_replay_ms(graph, replays)) * 1e3 / (rounds * len(calls))
 
@@ -47,6 +47,18 @@ def host_us(calls: Sequence[Call], burst: int = 100, bursts: int = 41) -> list[f
                 call()
             samples.append((time.perf_counter() - start) * 1e6 / burst)
     return [statistics.median(samples) for samples in times]
+
+
+def wall_us(call: Call, runs: int = 3) -> float:
+    """The median time of an eager call, until the GPU has finished it."""
+    times = []
+    for _ in range(runs):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times)
 
 
 def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:

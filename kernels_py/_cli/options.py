@@ -8,6 +8,8 @@ import torch
 from kernels_py._bench.samples import SAMPLES
 from kernels_py._plans import MAIN_LOOPS
 
+Arguments = argparse._ActionsContainer  # a parser, or a group of its arguments
+
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -26,21 +28,21 @@ def shape(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: Arguments) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 
 
-def add_group_size(parser: argparse.ArgumentParser, default: int) -> None:
+def add_group_size(parser: Arguments, default: int) -> None:
     parser.add_argument(
         "--group-size", type=int, default=default, help="rows per scale, or -1 for all (default: %(default)s)"
     )
 
 
-def add_layouts(parser: argparse.ArgumentParser) -> None:
+def add_layouts(parser: Arguments) -> None:
     parser.add_argument("--layouts", choices=SAMPLES, nargs="+", default=list(SAMPLES), help="(default: all)")
 
 
-def add_main_loop(parser: argparse.ArgumentParser) -> None:
+def add_main_loop(parser: Arguments) -> None:
     parser.add_argument("--main-loop", choices=MAIN_LOOPS, help="force one of the GPU's main loops")
 
 

@@ -11,11 +11,9 @@ import awq_ext
 import awq_v2_ext
 import exl_ext
 import exlv2_ext
-from kernels_py._bench import contenders, samples
-from kernels_py._cli import availability, bench, check, main
+from kernels_py._cli import availability, check
 from kernels_py._native import Extension, extensions
 from kernels_py._ops import matmul as _ops
-from support import BF16, FP16, relative_error
 
 FUNCTIONS = {
     "gemm": ["gemm_forward_cuda"],
@@ -25,15 +23,6 @@ FUNCTIONS = {
     "gptq_act_order": ["q4_matmul", "gemm_half_q_half"],
     "exl2": ["gemm_half_q_half"],
 }
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments):
-        status = main([str(argument) for argument in arguments])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_runs_as_a_module(tmp_path):
@@ -138,6 +127,7 @@ def test_only_gemv_fast_may_be_missing_from_a_sound_installation(monkeypatch, ca
         (["generate", "--device", "cpu", "--main-loop", "mma"], "would run on the CPU"),
         (["info", "--group-size", "100"], "divisor of K = 4096"),
         (["bench", "--device", "cpu"], "needs a CUDA GPU"),
+        (["bench", "--suite", "attention", "experts", "--group-size", "512"], "divisor of K = 768"),
         (["generate", "--group-size", "0"], "--group-size: expected a positive number or -1"),
     ],
 )
@@ -145,59 +135,6 @@ def test_errors_are_one_line(cli, arguments, message):
     status, _, err = cli(*arguments)
     assert (status, err.count("\n")) == (1, 1)
     assert message in err
-
-
-def test_tables_add_up_and_keep_gaps():
-    total = bench.add_tables([{"a": [1.0, 2.0], "b": [3.0, None]}, {"a": [0.5, 1.0], "b": [1.0, 1.0]}])
-    assert bench.format_table("sum", [1, 16], total).splitlines() == [
-        "| sum |     M=1 |    M=16 |",
-        "| --- | ------: | ------: |",
-        "| a   |     1.5 |     3.0 |",
-        "| b   |     4.0 |       - |",
-    ]
-
-
-def test_ratios_keep_gaps_too():
-    table = bench.ratios({"a": [2.0, 4.0], "b": [2.1, None]}, ["b"], "a")
-    assert bench.format_table("x", [1, 16], table, digits=3).splitlines()[2:] == ["| b |   1.050 |       - |"]
-
-
-@pytest.mark.parametrize("layout", FUNCTIONS)
-@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
-def test_what_bench_times_is_the_product_that_it_checks(device, layout, dtype):
-    weights = samples.Weights(1024, 72, 128, torch.empty(0, device=device).device)
-    for contender in contenders.ours(layout, dtype).values():
-        tensors, bind, dense = contender.prepare(weights)
-        for m in 7, 9:
-            x = torch.randn(m, 1024, device=device).to(contender.dtype)
-            assert relative_error(bind(*tensors)(x), x.float() @ dense) < 0.01
-
-
-def test_the_exl2_mix_averages_four_bits():
-    q_weight, q_perm, *_, q_groups = samples.Exl2(samples.Weights(1024, 8, 128, torch.device("cpu"))).tensors
-    assert q_groups[::2].tolist() == [5, 5, 4, 4, 4, 4, 3, 3]
-    assert len(q_weight) == 1024 * 4 // 32
-    assert (q_perm != torch.arange(1024)).any()
-
-
-@pytest.mark.gpu
-def test_bench_times_every_contender(cli):
-    status, out, _ = cli("bench", "--shapes", "4096x4096", "--rows", 1, "--peers")
-    assert status == 0
-    times, ratios = (dict(re.findall(r"\| (.+?) +\| +([\d.]+) \|", part)) for part in out.split("ratio to"))
-    rows = {f"{layout} fp16" for layout in FUNCTIONS}
-    assert {"read floor", "gemm bf16", "fp16 cuBLAS", *rows} <= set(times)
-    assert all(0.5 < float(us) < 1000 for us in times.values())
-    assert set(ratios) == rows - {"gemm fp16"}
-
-
-@pytest.mark.gpu
-def test_bench_leaves_a_gap_for_a_layout_that_cannot_hold_the_layer(cli):
-    arguments = "--shapes 1024x1024 --rows 1 --peers --group-size 16 --layouts exl2 gemv --dtype bfloat16"
-    status, out, err = cli("bench", *arguments.split())
-    assert status == 0
-    assert re.search(r"exl2 bf16 +\| +- \|\n\| gemv bf16 +\| +\d", out)
-    assert "exl2 was not run on 1024x1024: the group size is not a multiple of 32" in err
 
 
 @pytest.mark.model

@@ -1,0 +1,42 @@
+"""Time the kernels against cuBLAS, cuDNN, the memory's own speed and the 4-bit peers that are installed."""
+
+import argparse
+
+import torch
+
+from kernels_py._cli import options
+from kernels_py._cli.bench import attention, elementwise, experts, matmul
+from kernels_py._native import extension_of_layout
+from kernels_py._plans import force_main_loop
+
+SUITES = {"matmul": matmul, "attention": attention, "experts": experts, "elementwise": elementwise}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--suite", choices=SUITES, nargs="+", default=["matmul"], help="(default: matmul)")
+    parser.add_argument(
+        "--dtype",
+        choices=options.DTYPES,
+        default="float16",
+        help="of the activations; the gemm layout's matmul runs in both (default: %(default)s)",
+    )
+    options.add_device(parser)
+    products = parser.add_argument_group("the matmul and experts suites")
+    options.add_group_size(products, 128)
+    options.add_main_loop(products)
+    matmul.add_arguments(parser.add_argument_group("the matmul suite"))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Each suite refuses bad options here, before any has spent time.
+    reports = [SUITES[name].prepare(arguments) for name in dict.fromkeys(arguments.suite)]
+    device = options.choose_device(arguments.device)
+    if device.type != "cuda":
+        raise ValueError("the benchmark needs a CUDA GPU; `awq-kernels info` says what torch sees")
+    toolkit = extension_of_layout["gemm"].require().build_info()["toolkit"]
+    print(f"Microseconds per call on {options.describe_device(device)}")
+    print(f"with torch {torch.__version__} and kernels compiled by CUDA {toolkit}.")
+    with torch.cuda.device(device), force_main_loop(arguments.main_loop):
+        for report in reports:
+            report(device)
+    return 0
