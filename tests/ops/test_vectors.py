@@ -20,6 +20,13 @@ COUNTS = {
     "awq_ext.dequantize_": 6,
     "awq_ext.gemv_": 4,
     "awq_ext.gemmv2_": 4,
+    "awq_ext.layernorm": 5,
+    "awq_ext.rotary": 3,
+    "awq_ext.silu": 3,
+    "awq_ext.topk": 5,
+    "awq_ext.moe": 4,
+    "awq_ext.grouped": 4,
+    "awq_ft_ext.": 20,
     "awq_v2_ext.": 9,
     "exl_ext.": 10,
     "exlv2_ext.": 19,
@@ -28,13 +35,19 @@ COUNTS = {
 }
 
 
+pytestmark = pytest.mark.skipif(
+    not MANIFEST.exists(), reason="no recorded vectors; AWQ_KERNELS_TEST_VECTORS names their folder"
+)
+
+
 def module_named(name):
     return importlib.import_module(ALIASES.get(name, name))
 
 
-@pytest.mark.skipif(
-    not MANIFEST.exists(), reason="no recorded vectors; AWQ_KERNELS_TEST_VECTORS names their folder"
-)
+def test_no_case_is_left_out():
+    assert len(json.loads(MANIFEST.read_text())["cases"]) == sum(COUNTS.values()) == 120
+
+
 @pytest.mark.parametrize("prefix", COUNTS)
 def test_recorded_cases_match(device, prefix):
     from safetensors.torch import load_file
