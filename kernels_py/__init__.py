@@ -4,9 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["QuantLinear", "convert", "force_main_loop", "pack", "pack_exl2", "quantize", "unpack"]
+__all__ = [
+    "KVCache",
+    "QuantLinear",
+    "convert",
+    "decode_attention",
+    "force_main_loop",
+    "pack",
+    "pack_exl2",
+    "quantize",
+    "unpack",
+]
 
 if TYPE_CHECKING:
+    from kernels_py._attention import decode_attention
+    from kernels_py._cache.kv_cache import KVCache
     from kernels_py._convert import convert, pack, unpack
     from kernels_py._layers.linear import QuantLinear
     from kernels_py._pack_exl2 import pack_exl2
@@ -15,8 +27,10 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that setup.py can read _build before torch or any extension exists.
 _HOMES = {
+    "KVCache": "_cache.kv_cache",
     "QuantLinear": "_layers.linear",
     "convert": "_convert",
+    "decode_attention": "_attention",
     "force_main_loop": "_plans",
     "pack": "_convert",
     "pack_exl2": "_pack_exl2",

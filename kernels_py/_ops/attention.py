@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import expect_dtype, expect_same_device, expect_shape, reject
+from kernels_py._arguments import (
+    FLOAT_DTYPES_AND_FP32,
+    expect_dtype,
+    expect_on_device_of,
+    expect_same_device,
+    expect_shape,
+    expect_tensor,
+    reject,
+)
 from kernels_py._formats import fp8
 from kernels_py._native import extensions
-from kernels_py._ops.copy_kv import FLOATS
 from kernels_py._ops.define import define
 
 HEAD_SIZES = range(4, 257, 4)
@@ -14,7 +21,7 @@ _KEY_CHUNK_BYTES = 16  # the last axis of a FasterTransformer key cache
 
 
 def _check_query(q: Tensor, lengths: Tensor | None, alibi_slopes: Tensor | None) -> None:
-    expect_dtype("q", q, FLOATS)
+    expect_dtype("q", q, FLOAT_DTYPES_AND_FP32)
     if q.dim() != 3:
         reject("q", "shape [B, H, D]", list(q.shape))
     batch, heads, size = q.shape
@@ -26,8 +33,7 @@ def _check_query(q: Tensor, lengths: Tensor | None, alibi_slopes: Tensor | None)
     ):
         if tensor is not None:
             expect_same_device(name, tensor, "q", q)
-            expect_dtype(name, tensor, [dtype])
-            expect_shape(name, tensor, [count])
+            expect_tensor(name, tensor, dtype, [count])
 
 
 def _cache_extent(name: str, cache: Tensor, q: Tensor) -> tuple[int, int]:
@@ -54,8 +60,7 @@ def _single_query_output(
     neox: bool,
 ) -> Tensor:
     others = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache}
-    for name, tensor in others.items():
-        expect_same_device(name, tensor, "q", q)
+    expect_on_device_of("q", q, **others)
     _check_query(q, lengths, alibi_slopes)
     for name, tensor in others.items():
         expect_dtype(name, tensor, [q.dtype])
@@ -89,8 +94,7 @@ def _decode_output(
     alibi_slopes: Tensor | None,
     scale: float | None,
 ) -> Tensor:
-    expect_same_device("keys", keys, "q", q)
-    expect_same_device("values", values, "q", q)
+    expect_on_device_of("q", q, keys=keys, values=values)
     _check_query(q, lengths, alibi_slopes)
     expect_dtype("keys", keys, [q.dtype, torch.uint8])
     expect_dtype("values", values, [keys.dtype])

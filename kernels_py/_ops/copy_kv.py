@@ -3,25 +3,32 @@
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import expect_dtype, expect_same_device, expect_shape, reject
+from kernels_py._arguments import (
+    FLOAT_DTYPES_AND_FP32,
+    expect_dtype,
+    expect_on_device_of,
+    expect_shape,
+    reject,
+)
 from kernels_py._formats import fp8
 from kernels_py._native import extensions
 from kernels_py._ops.define import define
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-
 
 def _check(keys: Tensor, values: Tensor, keys_out: Tensor, values_out: Tensor) -> None:
     others = {"values": values, "keys_out": keys_out, "values_out": values_out}
-    for name, tensor in others.items():
-        expect_same_device(name, tensor, "keys", keys)
+    expect_on_device_of("keys", keys, **others)
     if keys.dim() != 4:
         reject("keys", "shape [B, Hkv, T, D]", list(keys.shape))
     for name, tensor in others.items():
         expect_shape(name, tensor, keys.shape)
-    expect_dtype("keys", keys, [*FLOATS, torch.uint8])
+    expect_dtype("keys", keys, [*FLOAT_DTYPES_AND_FP32, torch.uint8])
     expect_dtype("values", values, [keys.dtype])
-    expect_dtype("keys_out", keys_out, FLOATS if keys.dtype == torch.uint8 else [keys.dtype, torch.uint8])
+    expect_dtype(
+        "keys_out",
+        keys_out,
+        FLOAT_DTYPES_AND_FP32 if keys.dtype == torch.uint8 else [keys.dtype, torch.uint8],
+    )
     expect_dtype("values_out", values_out, [keys_out.dtype])
 
 

@@ -1,0 +1,180 @@
+"""IPEX-LLM's caches: bare [B, Hkv, length, D] views, whose strides tell how much room lies behind them."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, expect_dtype, reject
+from kernels_py._cache import buffers
+from kernels_py._cache.buffers import Pair
+
+_FP8_HEADROOM = 512
+_HEADROOM_VARIABLE = "KV_CACHE_ALLOC_BLOCK_LENGTH"
+
+
+def _headroom() -> int:
+    text = os.environ.get(_HEADROOM_VARIABLE, "256").strip()
+    if not text.isdecimal():
+        reject(_HEADROOM_VARIABLE, "an integer of 0 or more", repr(text))
+    return int(text)
+
+
+def _capacity(cache: Tensor) -> int:
+    """Only the first positions of a whole buffer have room behind them.
+
+    What follows any other tensor may be a neighbour's. torch.compile takes a view for all there is, and
+    would lose a write past its end.
+    """
+    batch, heads, length, size = cache.shape
+    if size == 0 or torch.compiler.is_compiling():
+        return length
+    capacity = cache.stride(1) // size
+    starts_a_buffer = (
+        cache.storage_offset() == 0
+        and cache.stride() == (heads * capacity * size, capacity * size, size, 1)
+        and cache.untyped_storage().nbytes() == batch * heads * capacity * size * cache.element_size()
+    )
+    return max(capacity, length) if starts_a_buffer else length
+
+
+def _joint_capacity(keys: Tensor, values: Tensor) -> int:
+    capacity = min(_capacity(keys), _capacity(values))
+    if capacity > keys.shape[2] and keys.untyped_storage() is values.untyped_storage():
+        return keys.shape[2]
+    return capacity
+
+
+def _append(cache: Pair, new: Pair, headroom: int) -> Pair:
+    keys, values = (tensor.detach() for tensor in cache)
+    batch, heads, length, size = keys.shape
+    capacity = _joint_capacity(keys, values)
+    if capacity > length:
+        keys, values = (t.as_strided((batch, heads, capacity, size), t.stride()) for t in (keys, values))
+    # Rotary with float32 tables widens the keys and not the values.
+    dtype = torch.promote_types(new[0].dtype, new[1].dtype) if keys.dtype == torch.uint8 else keys.dtype
+    held = buffers.append((keys, values), length, (new[0].to(dtype), new[1].to(dtype)), headroom)
+    return buffers.span(held, 0, length + new[0].shape[2])
+
+
+def _expect_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if size < 0:
+            reject(name, "0 or more", size)
+
+
+def init_kv_cache(
+    batch_size: int,
+    num_heads: int,
+    head_dim: int,
+    current_length: int,
+    max_length: int,
+    dtype: torch.dtype,
+    device: torch.device | str,
+) -> Pair:
+    """Uninitialised views of `current_length` positions, with room for `max_length`."""
+    _expect_sizes(
+        batch_size=batch_size, num_heads=num_heads, head_dim=head_dim, current_length=current_length
+    )
+    if max_length < current_length:
+        reject("max_length", f"at least current_length = {current_length}", max_length)
+    buffers.expect_float(dtype)
+    held = buffers.allocate((batch_size, num_heads, max_length, head_dim), dtype, device)
+    return buffers.span(held, 0, current_length)
+
+
+def extend_kv_cache(
+    batch_size: int,
+    num_heads: int,
+    head_dim: int,
+    current_length: int,
+    max_length: int,
+    dtype: torch.dtype,
+    device: torch.device | str,
+) -> Pair:
+    """Like `init_kv_cache`, it copies nothing. There is room for at least 1.5 times `current_length`."""
+    if max_length >= current_length:
+        max_length = buffers.grown_capacity(current_length, max_length)
+    return init_kv_cache(batch_size, num_heads, head_dim, current_length, max_length, dtype, device)
+
+
+def append_kv_cache(cache_k: Tensor, cache_v: Tensor, key_states: Tensor, value_states: Tensor) -> Pair:
+    """Longer views of the same storage if it has room, and otherwise of a larger copy."""
+    buffers.expect_pair(("cache_k", "cache_v"), (cache_k, cache_v), FLOAT_DTYPES_AND_FP32)
+    expect_dtype("cache_v", cache_v, [cache_k.dtype])
+    buffers.expect_pair(("key_states", "value_states"), (key_states, value_states), FLOAT_DTYPES_AND_FP32)
+    buffers.expect_continuation("key_states", key_states, cache_k)
+    return _append((cache_k, cache_v), (key_states, value_states), _headroom())
+
+
+def is_enough_kv_cache_room_4_31(past_key_value: Pair | None, seq_len: int = 1) -> bool:
+    """Whether `seq_len` more tokens fit in place."""
+    if past_key_value is None:
+        return False
+    keys, values = past_key_value[0], past_key_value[1]
+    buffers.expect_pair(
+        ("past_key_value[0]", "past_key_value[1]"), (keys, values), [*FLOAT_DTYPES_AND_FP32, torch.uint8]
+    )
+    return _joint_capacity(keys, values) >= keys.shape[2] + seq_len
+
+
+def is_enough_kv_cache_room_4_36(past_key_value: Any, idx: int, seq_len: int = 1) -> bool:
+    """Whether `seq_len` more tokens fit behind `past_key_value.key_cache[idx]`."""
+    if past_key_value is None or idx >= len(past_key_value.key_cache):
+        return False
+    keys = past_key_value.key_cache[idx]
+    exists = isinstance(keys, Tensor) and keys.dim() == 4  # transformers keeps a placeholder until then
+    return exists and _capacity(keys) >= keys.shape[2] + seq_len
+
+
+def init_fp8_kv_cache(
+    batch_size: int, num_heads: int, current_length: int, head_dim: int, device: torch.device | str
+) -> Pair:
+    """uint8 views of length 0, with room for `current_length` + 512."""
+    _expect_sizes(
+        batch_size=batch_size, num_heads=num_heads, current_length=current_length, head_dim=head_dim
+    )
+    shape = batch_size, num_heads, current_length + _FP8_HEADROOM, head_dim
+    return buffers.span(buffers.allocate(shape, torch.uint8, device), 0, 0)
+
+
+def append_fp8_kv_cache(k_cache: Tensor, v_cache: Tensor, key: Tensor, value: Tensor) -> Pair:
+    """As `append_kv_cache`, rounding to the nearest E5M2 number and saturating."""
+    buffers.expect_pair(("k_cache", "v_cache"), (k_cache, v_cache), [torch.uint8])
+    buffers.expect_pair(("key", "value"), (key, value), FLOAT_DTYPES_AND_FP32)
+    buffers.expect_continuation("key", key, k_cache)
+    return _append((k_cache, v_cache), (key, value), _FP8_HEADROOM)
+
+
+def restore_fp8_kv_cache(k_cache: Tensor, v_cache: Tensor, dtype: torch.dtype) -> Pair:
+    """The exact values of the bytes, as new contiguous tensors."""
+    buffers.expect_pair(("k_cache", "v_cache"), (k_cache, v_cache), [torch.uint8])
+    return buffers.restore((k_cache, v_cache), dtype)
+
+
+def update_past_key_value(
+    past_key_value: Pair | None,
+    key_states: Tensor,
+    value_states: Tensor,
+    kv_seq_len: int,
+    use_quantize_kv: bool,
+    device: torch.device | str,
+) -> Pair:
+    """Appends, to a new cache on `device` if there is none. `kv_seq_len` is the length afterwards."""
+    new = key_states, value_states
+    buffers.expect_pair(("key_states", "value_states"), new, FLOAT_DTYPES_AND_FP32)
+    batch, heads, count, size = key_states.shape
+    headroom = _FP8_HEADROOM if use_quantize_kv else _headroom()
+    if past_key_value is None:
+        dtype = torch.uint8 if use_quantize_kv else key_states.dtype
+        cache = buffers.span(buffers.allocate((batch, heads, count + headroom, size), dtype, device), 0, 0)
+    else:
+        cache = past_key_value[0], past_key_value[1]
+        names = "past_key_value[0]", "past_key_value[1]"
+        buffers.expect_pair(names, cache, [torch.uint8] if use_quantize_kv else FLOAT_DTYPES_AND_FP32)
+        expect_dtype(names[1], cache[1], [cache[0].dtype])
+    buffers.expect_continuation("key_states", key_states, cache[0])
+    if kv_seq_len != cache[0].shape[2] + count:
+        reject("kv_seq_len", f"the length after appending ({cache[0].shape[2] + count})", kv_seq_len)
+    return _append(cache, new, headroom)
