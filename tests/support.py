@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import awq_ext
 import packers
@@ -186,6 +187,26 @@ def forbidding_syncs(device):
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the calls that reach this package's dispatcher ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "awq_kernels":
+            self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+def compile_whole(function, device):
+    torch.compiler.reset()
+    return torch.compile(
+        function, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager"
+    )
 
 
 def every_gpu_path(layer, dtype):

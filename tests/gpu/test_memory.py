@@ -1,4 +1,3 @@
-import fcntl
 import gc
 
 import pytest
@@ -8,18 +7,6 @@ from kinds import LAYOUTS, PIPELINES, ActOrder, Exl2, each_kind, each_layer, onl
 from support import FP16, Layer, assert_same, dequantize, each_gpu_route, every_gpu_path
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def roomy_card(tmp_path_factory):
-    """Parallel workers share the card, so they take turns here."""
-    with (tmp_path_factory.getbasetemp().parent / "roomy_card.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info()[0] < 24 << 30:
-            pytest.skip("needs 24 GiB of free GPU memory")
-        yield
-        torch.cuda.empty_cache()
 
 
 @each_gpu_route

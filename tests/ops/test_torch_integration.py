@@ -1,9 +1,18 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kinds import FUNCTIONS, PIPELINES, each_kind, only
-from support import FP16, Layer, assert_same, dequantize, each_dtype, each_route, forbidding_syncs
+from support import (
+    FP16,
+    Layer,
+    Recorder,
+    assert_same,
+    compile_whole,
+    dequantize,
+    each_dtype,
+    each_route,
+    forbidding_syncs,
+)
 
 
 @each_route
@@ -32,19 +41,6 @@ def test_inputs_are_left_alone_so_a_second_handle_works(device, kind):
     assert_same(inputs, before)
 
 
-class Recorder(TorchDispatchMode):
-    """Notes the calls that reach this package's dispatcher ops."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "awq_kernels":
-            self.calls.append((op, args))
-        return op(*args, **kwargs or {})
-
-
 @each_dtype
 @each_kind(PIPELINES)
 def test_opcheck(device, dtypes, kind):
@@ -59,13 +55,6 @@ def test_opcheck(device, dtypes, kind):
 def test_opcheck_of_dequantize(device, dtypes):
     packed = Layer(128, 64, 32, device, dtypes[1]).packed
     torch.library.opcheck(torch.ops.awq_kernels.awq_dequantize.default, tuple(packed))
-
-
-def compile_whole(function, device):
-    torch.compiler.reset()
-    return torch.compile(
-        function, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager"
-    )
 
 
 @each_kind(PIPELINES)

@@ -1,0 +1,425 @@
+"""Calls of awq_ext's norm, rotary, activation and expert functions, each with its own oracle.
+
+Oracles work in float64 or in plain Python. Their bounds count fp32 roundings, and then one to the result's
+dtype.
+"""
+
+import math
+import random
+from collections import defaultdict
+
+import pytest
+import torch
+
+import awq_ext
+import packers
+from kernels_py._plans import Problem
+from support import BF16, FP16, UNIT_ROUNDOFF, amid_poison, assert_same, poison_next_output
+
+FP32 = torch.float32
+NAN, INF = float("nan"), float("inf")
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+ROUNDING = 2.0**-24  # of one fp32 operation; the last place is worth two of these
+TINY = 2.0**-126  # fast exponentials and reciprocals flush what is smaller
+UNWRITTEN = -7
+each_float = pytest.mark.parametrize("dtype", [FP16, BF16, FP32], ids=["fp16", "bf16", "fp32"])
+
+
+def sum_roundings(terms):
+    """The longest chain of additions, if a warp or more shares a long row."""
+    return min(terms, 32 + terms / 32)
+
+
+def exp_roundings(exponents):
+    """CUDA's fast exponential is off by up to 2 + 1.173 |x| in the last place."""
+    return 2 * (2 + 1.173 * exponents.abs())
+
+
+def assert_rounded_once(got, exact, slack):
+    """`got` is the rounding of some number within `slack` of `exact`, or the same NaN or infinity."""
+    assert got.shape == exact.shape
+    limits = torch.finfo(got.dtype)
+    unit = UNIT_ROUNDOFF.get(got.dtype, ROUNDING)
+    bound = slack + unit * (exact.abs() + slack).clamp(min=limits.smallest_normal)
+    is_right = ((got - exact).abs() <= bound) & exact.isfinite()
+    is_right |= (got == exact.to(got.dtype)) | (got.isnan() & exact.isnan())
+    if not is_right.all():
+        first = tuple((~is_right).nonzero()[0].tolist())
+        wrong = int((~is_right).sum())
+        pytest.fail(f"{wrong} wrong; at {first}: {got[first]}, not {exact[first]} +- {bound[first]}")
+
+
+def bits_of(tensor):
+    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def memory_of(tensor):
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def tensors_in(arguments):
+    return {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+
+
+def copied(arguments, copy=torch.clone):
+    return arguments | {name: copy(tensor.detach()) for name, tensor in tensors_in(arguments).items()}
+
+
+class Call:
+    """`arguments` are in the function's order and are never written. `check` is the oracle."""
+
+    written = ()
+
+    def __getitem__(self, name):
+        return self.arguments[name]
+
+    def fresh(self, **replacements):
+        assert replacements.keys() <= self.arguments.keys()
+        return copied(self.arguments, amid_poison) | replacements
+
+    def run(self, arguments):
+        """Returns a list of the outputs."""
+        result = self.function(*arguments.values())
+        assert (result is None) == bool(self.written)
+        return [arguments[name] for name in self.written] if self.written else [result]
+
+    def verify(self, **replacements):
+        """Checks the outputs, and that no other byte in or around any argument changed."""
+        arguments = self.fresh(**replacements)
+        before, tensors = copied(arguments), tensors_in(arguments)
+        memories = {name: memory_of(tensor).clone() for name, tensor in tensors.items()}
+        results = [result.clone() for result in self.run(arguments)]
+        self.check(results, **before)
+        for name in self.written:
+            arguments[name].copy_(before[name])
+        assert [name for name in tensors if not torch.equal(memory_of(tensors[name]), memories[name])] == []
+        return results
+
+
+class Norm(Call):
+    function, op, written = staticmethod(awq_ext.layernorm_forward_cuda), "rms_norm", ("out",)
+
+    def __init__(self, device, shape, dtype=FP16, eps=1e-6):
+        # Rows differ in size, so that one row's sum would not do for another.
+        x = torch.randn(shape, device=device) * (4 * torch.rand(*shape[:-1], 1, device=device) - 2).exp()
+        x, weight = x.to(dtype), torch.randn(shape[-1], device=device).to(dtype)
+        self.arguments = {"x": x, "weight": weight, "out": torch.full_like(x, NAN), "eps": eps}
+
+    @staticmethod
+    def check(results, x, weight, out, eps):
+        exact = x.double() / (x.double().square().mean(-1, keepdim=True) + eps).sqrt() * weight.double()
+        if x.dtype == FP16:
+            exact = exact.clamp(-64512, 64512)
+        # The root halves the error of the squares, their sum, the mean, eps and adding it. rsqrt is off by
+        # two in the last place, and two products follow.
+        roundings = (sum_roundings(x.shape[-1]) + 5) / 2 + 4 + 2
+        assert_rounded_once(results[0], exact, roundings * ROUNDING * exact.abs())
+
+
+class Activation(Call):
+    function, op, written = staticmethod(awq_ext.silu_and_mul), "silu_and_mul", ("out",)
+
+    def __init__(self, device, shape, dtype=FP16):
+        """`shape` is the output's."""
+        x = (3 * torch.randn(*shape[:-1], 2 * shape[-1], device=device)).to(dtype)
+        self.arguments = {"out": x.new_full(shape, NAN), "x": x}
+
+    @staticmethod
+    def check(results, out, x):
+        gate, up = x[..., : out.shape[-1]].double(), x[..., out.shape[-1] :].double()
+        exact = gate / (1 + (-gate).exp()) * up
+        # The exponential counts by its share of the sum. Then come the sum, a fast division and two products.
+        roundings = exp_roundings(gate) / (1 + gate.exp()) + 1 + 4 + 2
+        underflow = torch.where(gate < math.log(TINY), exact.abs(), ROUNDING * TINY * (1 + up.abs()))
+        assert_rounded_once(results[0], exact, roundings * ROUNDING * exact.abs() + underflow)
+
+
+class Rotary(Call):
+    function, op, written = staticmethod(awq_ext.rotary_embedding_neox), "rotary_neox", ("query", "key")
+
+    def __init__(self, device, tokens, heads=(4, 2), head_size=64, rotated=None, dtype=FP16, rows=97):
+        """`tokens` is a shape, and `heads` are those of the query and of the key."""
+        angles = 7 * torch.rand(rows, (head_size if rotated is None else rotated) // 2, device=device)
+        query, key = (torch.randn(*tokens, count, head_size, device=device).to(dtype) for count in heads)
+        self.arguments = {
+            "positions": torch.randint(max(rows, 1), tokens, device=device),
+            "query": query,
+            "key": key,
+            "head_size": head_size,
+            "cos_sin_cache": torch.cat([angles.cos(), angles.sin()], 1).to(dtype),
+        }
+
+    @staticmethod
+    def check(results, positions, query, key, head_size, cos_sin_cache):
+        positions, half = positions.flatten(), cos_sin_cache.shape[1] // 2
+        moves = (positions >= 0) & (positions < len(cos_sin_cache))
+        angles = cos_sin_cache[positions[moves]].double()[:, None]
+        cos, sin = angles[..., :half], angles[..., half:]
+        for got, before in zip(results, (query, key), strict=True):
+            shape = len(positions), before.numel() // head_size // max(len(positions), 1), head_size
+            got, before = got.reshape(shape), before.reshape(shape)
+            for still in (~moves,), (..., slice(2 * half, None)):
+                assert_same(bits_of(got[still]), bits_of(before[still]))
+            a, b = before[moves, :, :half].double(), before[moves, :, half : 2 * half].double()
+            straight, crossed = torch.cat([a * cos, b * cos], -1), torch.cat([-b * sin, a * sin], -1)
+            slack = 2 * ROUNDING * (straight.abs() + crossed.abs())  # each product, then the sum
+            assert_rounded_once(got[moves, :, : 2 * half], straight + crossed, slack)
+
+
+class TopK(Call):
+    function, op = staticmethod(awq_ext.topk_softmax), "topk_softmax"
+    written = ("topk_weights", "topk_ids", "token_expert_indices")
+
+    def __init__(self, device, tokens, experts, k):
+        ids = torch.full((tokens, k), UNWRITTEN, dtype=torch.int32, device=device)
+        self.arguments = {
+            "topk_weights": torch.full((tokens, k), NAN, device=device),
+            "topk_ids": ids,
+            "token_expert_indices": ids.clone(),
+            "gating_output": 3 * torch.randn(tokens, experts, device=device),
+        }
+
+    @staticmethod
+    def check(results, gating_output, **_):
+        weights, ids, indices = results
+        (tokens, k), experts = ids.shape, gating_output.shape[1]
+
+        def best(row):
+            return sorted(range(experts), key=lambda e: (0, 0) if math.isnan(row[e]) else (1, -row[e]))[:k]
+
+        assert_same(ids, ids.new_tensor([best(row) for row in gating_output.tolist()]).view(tokens, k))
+        flat = [j * tokens + t for t in range(tokens) for j in range(k)]
+        assert_same(indices, indices.new_tensor(flat).view(tokens, k))
+        exponents = gating_output.double() - gating_output.double().amax(1, keepdim=True)
+        exact = exponents.exp() / exponents.exp().sum(1, keepdim=True)
+        # A weight has its own term's error (that of the exponent too), the sum's, and a fast division's.
+        exponents = exponents.clamp(min=math.log(TINY))
+        in_terms = exp_roundings(exponents) + exponents.abs()
+        roundings = in_terms + (in_terms * exact).sum(1, keepdim=True) + sum_roundings(experts) + 5
+        slack = roundings * ROUNDING * exact + TINY
+        assert_rounded_once(weights, exact.gather(1, ids.long()), slack.gather(1, ids.long()))
+
+
+def blocks_of(ids, experts, block_size):
+    """A list of (expert, slots), in order."""
+    slots_of = defaultdict(list)
+    for slot, expert in enumerate(ids.flatten().tolist()):
+        slots_of[expert].append(slot)
+    return [
+        (expert, slots_of[expert][first : first + block_size])
+        for expert in range(experts)
+        for first in range(0, len(slots_of[expert]), block_size)
+    ]
+
+
+def aligned(ids, experts, block_size, sorted_token_ids, expert_ids):
+    """What moe_alig_block_size makes of these outputs, and the count."""
+    blocks, places = blocks_of(ids, experts, block_size), sorted_token_ids.tolist()
+    for index, (_, slots) in enumerate(blocks):
+        places[index * block_size : index * block_size + len(slots)] = slots
+    owners = [expert for expert, _ in blocks] + expert_ids.tolist()[len(blocks) :]
+    return [expert_ids.new_tensor(values) for values in (places, owners, [len(blocks) * block_size])]
+
+
+def blank_routing(ids, experts, block_size, padding):
+    """The outputs of moe_alig_block_size, as long as AutoAWQ makes them."""
+    slots, options = ids.numel(), {"dtype": torch.int32, "device": ids.device}
+    return [
+        torch.full([slots + experts * (block_size - 1)], padding, **options),
+        torch.full([slots + experts], UNWRITTEN, **options),
+        torch.full([1], UNWRITTEN, **options),
+    ]
+
+
+class Align(Call):
+    function, op = staticmethod(awq_ext.moe_alig_block_size), "moe_align"
+    written = ("sorted_token_ids", "expert_ids", "num_tokens_post_pad")
+
+    def __init__(self, device, ids, experts, block_size=16):
+        ids = ids.to(device)
+        outputs = zip(self.written, blank_routing(ids, experts, block_size, UNWRITTEN), strict=True)
+        self.arguments = {"topk_ids": ids, "num_experts": experts, "block_size": block_size, **dict(outputs)}
+
+    @staticmethod
+    def check(results, topk_ids, num_experts, block_size, sorted_token_ids, expert_ids, **_):
+        assert_same(results, aligned(topk_ids, num_experts, block_size, sorted_token_ids, expert_ids))
+
+
+def uniform_ids(tokens, top, experts):
+    return torch.randint(experts, (tokens, top), dtype=torch.int32)
+
+
+def skewed_ids(tokens, top, experts):
+    """Each expert in a shuffled order gets about two thirds as many slots as the one before."""
+    ranks = torch.empty(tokens, top).geometric_(1 / 3).long() % experts
+    return torch.randperm(experts, dtype=torch.int32)[ranks]
+
+
+def ids_with_counts(counts, top=1):
+    """Expert e gets counts[e] slots."""
+    ids = torch.arange(len(counts), dtype=torch.int32).repeat_interleave(torch.tensor(counts))
+    return ids[torch.randperm(len(ids))].view(-1, top)
+
+
+# Around every edge of a block of 16 and of a tile of 64, with empty experts first, last and in between.
+EDGE_COUNTS = (0, 1, 15, 16, 17, 0, 0, 32, 33, 48, 49, 63, 64, 65, 2, 80, 128, 129, 200, 0)
+
+
+class Experts:
+    """Random weights in the AWQ GEMM layout with an expert axis. `exact` is as for support.Layer."""
+
+    def __init__(self, count, k, n, group_size, device, scale_dtype=FP16, exact=True):
+        self.count, self.k, self.n, self.group_size = count, k, n, group_size
+        self.device, self.scale_dtype, self.exact = torch.device(device), scale_dtype, exact
+        codes = torch.randint(16, (count, k, n), device=device)
+        zeros = torch.randint(16, (count, k // group_size, n), device=device)
+        if exact:
+            scales = (1 / (16 << torch.randint_like(zeros, 4))).to(scale_dtype)
+        else:
+            scales = torch.empty(zeros.shape, device=device).uniform_(0.002, 0.02).to(scale_dtype)
+        group_of_row = torch.arange(k, device=device) // group_size
+        self.dense = (codes - zeros[:, group_of_row]) * scales[:, group_of_row].double()
+        self.packed = packers.gemm(codes, scales, zeros)
+
+    def problem(self, slots, dtype):
+        shape = slots, self.k, self.n, self.group_size
+        return Problem(self.device, *shape, dtype, self.scale_dtype, experts=self.count)
+
+
+class Grouped(Call):
+    function, op = staticmethod(awq_ext.grouped_gemm_forward), "awq_grouped_gemm"
+    ROUTING = ("sorted_token_ids", "expert_ids", "num_tokens_post_padded")
+
+    def __init__(self, experts, ids, dtype=FP16, shared=True, mul_weights=True):
+        self.experts, device = experts, experts.device
+        shape = len(ids), 1 if shared else ids.shape[1], experts.k
+        if experts.exact:  # weights of a few bits keep every product exact in fp32
+            x = torch.randint(-3, 4, shape, device=device)
+            weights = torch.randint(1, 16, ids.shape, device=device) / 16
+        else:
+            x, weights = torch.randn(shape, device=device), torch.rand(ids.shape, device=device)
+        blank = blank_routing(ids, experts.count, 16, ids.numel())[:2]
+        routing = (tensor.to(device) for tensor in aligned(ids, experts.count, 16, *blank))
+        self.arguments = {
+            "x": x.to(dtype),
+            **experts.packed._asdict(),
+            "topk_weights": weights,
+            **dict(zip(self.ROUTING, routing, strict=True)),
+            "mul_weights": mul_weights,
+            "split_k_iters": 8,
+        }
+
+    def scramble(self, seed):
+        """Puts values that mean nothing, and slots that have a place already, all over the routing."""
+        draw, slots, experts = random.Random(seed), self["topk_weights"].numel(), self.experts.count
+        for name, limit in ("sorted_token_ids", slots), ("expert_ids", experts):
+            junk = -1, limit, limit + 1, INT32_MIN, INT32_MAX, 2**16, 2**30, draw.randrange(limit)
+            values = [draw.choice(junk) if draw.random() < 0.2 else value for value in self[name].tolist()]
+            self.arguments[name] = self[name].new_tensor(values)
+        self["num_tokens_post_padded"].fill_(INT32_MAX)
+        return self
+
+    def experts_of_slots(self, topk_weights, sorted_token_ids, expert_ids, num_tokens_post_padded, **_):
+        slots, experts, owners = topk_weights.numel(), self.experts.count, expert_ids.tolist()
+        blocks = min(len(owners), slots, (slots + 15 * experts) // 16)
+        named = defaultdict(set)
+        for position, slot in enumerate(sorted_token_ids.tolist()[: max(0, int(num_tokens_post_padded))]):
+            if position < 16 * blocks and 0 <= slot < slots and 0 <= owners[position // 16] < experts:
+                named[slot].add(owners[position // 16])
+        return named
+
+    def products(self, x, topk_weights, mul_weights, **routing):
+        """y in float64, the sum of its terms' magnitudes, and which rows have one expert at most."""
+        rows = x.double().expand(*topk_weights.shape, -1).flatten(0, 1)
+        y, magnitude = rows.new_zeros(2, len(rows), self.experts.n)
+        slots_of, is_defined = defaultdict(list), [True] * len(rows)
+        for slot, owners in self.experts_of_slots(topk_weights, **routing).items():
+            slots_of[min(owners)].append(slot)
+            is_defined[slot] = len(owners) == 1
+        for expert, slots in slots_of.items():
+            slots, dense = torch.tensor(slots, device=x.device), self.experts.dense[expert]
+            weighted = rows[slots] * (topk_weights.reshape(-1, 1)[slots] if mul_weights else 1)
+            y[slots] = weighted @ dense
+            if not self.experts.exact:
+                magnitude[slots] = weighted.abs() @ dense.abs()
+        return y, magnitude, x.new_tensor(is_defined, dtype=torch.bool)
+
+    def run(self, arguments):
+        poison_next_output(self["topk_weights"].numel(), self.experts.n, self.experts.device)
+        return super().run(arguments)
+
+    def check(self, results, **arguments):
+        [y], dtype = results, arguments["x"].dtype
+        assert (y.shape, y.dtype) == ((*arguments["topk_weights"].shape, self.experts.n), dtype)
+        exact, magnitude, is_defined = self.products(**arguments)
+        got, exact = y.flatten(0, 1)[is_defined], exact[is_defined]
+        if self.experts.exact:
+            torch.testing.assert_close(got, exact.to(dtype), rtol=0, atol=0, equal_nan=True)
+        else:  # each weight is rounded at most once, and each fp32 operation may truncate
+            share = UNIT_ROUNDOFF[dtype] + (self.experts.k + 1) * 2 * ROUNDING
+            assert_rounded_once(got, exact, share * magnitude[is_defined])
+
+
+class Mixture:
+    """A norm and an MLP of 8 experts, two to a token, in the order that AutoAWQ calls the functions."""
+
+    def __init__(self, device):
+        self.device, self.weight = device, torch.randn(256, device=device).half()
+        self.up, self.down = Experts(8, 256, 256, 64, device), Experts(8, 128, 256, 64, device)
+
+    def inputs(self, tokens):
+        return torch.randn(tokens, 1, 256, device=self.device).half(), torch.randn(
+            tokens, 8, device=self.device
+        )
+
+    def forward(self, x, logits):
+        """Every step's output. No kernel of torch's runs between the steps."""
+        ids, indices = (logits.new_empty(x.shape[0], 2, dtype=torch.int32) for _ in range(2))
+        normed, weights, hidden = (
+            torch.empty_like(x),
+            logits.new_empty(ids.shape),
+            x.new_empty(*ids.shape, 128),
+        )
+        routing = blank_routing(ids, 8, 16, ids.numel())
+        awq_ext.layernorm_forward_cuda(x, self.weight, normed, 1e-6)
+        awq_ext.topk_softmax(weights, ids, indices, logits)
+        awq_ext.moe_alig_block_size(ids, 8, 16, *routing)
+        gated = awq_ext.grouped_gemm_forward(normed, *self.up.packed, weights, *routing, False, 8)
+        awq_ext.silu_and_mul(hidden, gated)
+        y = awq_ext.grouped_gemm_forward(hidden, *self.down.packed, weights, *routing, True, 8)
+        return normed, weights, ids, indices, gated, hidden, y
+
+    def check(self, steps, x, logits):
+        """Holds each step to its own bound, given the step before."""
+        normed, weights, ids, indices, gated, hidden, y = steps
+        Norm.check([normed], x, self.weight, normed, 1e-6)
+        TopK.check([weights, ids, indices], logits)
+        Activation.check([hidden], hidden, gated)
+        self._check_product(gated, normed.double(), self.up, ids)
+        self._check_product(y, weights[..., None] * hidden.double(), self.down, ids)
+
+    @staticmethod
+    def _check_product(got, rows, experts, ids):
+        def product(rows, dense):
+            return sum((ids == expert)[..., None] * (rows @ dense[expert]) for expert in range(experts.count))
+
+        # The weights are exact, and each fp32 operation may truncate.
+        slack = (experts.k + 1) * 2 * ROUNDING * product(rows.abs(), experts.dense.abs())
+        assert_rounded_once(got, product(rows, experts.dense), slack)
+
+
+def _grouped_sample(device, tokens, **options):
+    return Grouped(Experts(4, 256, 64, 64, device), uniform_ids(tokens, 2, 4), **options)
+
+
+# (device, tokens) -> a small call
+SAMPLES = {
+    "norm": lambda device, tokens=9: Norm(device, (tokens, 3, 128)),
+    "activation": lambda device, tokens=9: Activation(device, (tokens, 3, 64)),
+    "rotary": lambda device, tokens=9: Rotary(device, (tokens, 3)),
+    "topk": lambda device, tokens=9: TopK(device, tokens, 64, 4),
+    "align": lambda device, tokens=9: Align(device, uniform_ids(tokens, 4, 3), 3, 8),
+    "grouped": lambda device, tokens=9: _grouped_sample(device, tokens),
+    "grouped-by-slot": lambda device, tokens=9: _grouped_sample(device, tokens, shared=False),
+}
+each_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
