@@ -1,4 +1,4 @@
-"""Show versions, the build, the GPU, and the path that each layout will take."""
+"""Show versions, the build, the GPU, and the path that each function will take."""
 
 import argparse
 import importlib.metadata
@@ -8,12 +8,20 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from kernels_py._arguments import resolve_group_size
-from kernels_py._bench.samples import SAMPLES, Sample
+from kernels_py._bench.samples import SAMPLES, Gemm, Sample
 from kernels_py._cli import availability, options
 from kernels_py._native import Extension, extensions
 from kernels_py._plans import Problem
 
 ROWS = (1, 32, 1024)
+EXPERTS = 8
+# What needs no plan: the label, the extension and the functions.
+FAMILIES = (
+    ("routing", "_awq_ext", "topk_softmax, moe_alig_block_size"),
+    ("elementwise", "_awq_ext", "layernorm_forward_cuda, rotary_embedding_neox, silu_and_mul"),
+    ("attention", "_awq_ft_ext", "single_query_attention, decode_attention, KVCache"),
+)
+PLAIN = "plain PyTorch; the kernels need a CUDA device"
 Line = tuple[str, str]
 
 
@@ -30,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     device = options.choose_device(arguments.device)
     k, n = arguments.shape
     group_size = resolve_group_size(arguments.group_size, k)
-    for label, text in [*_installation(), *_layouts(arguments.layouts, Problem(device, 1, k, n, group_size))]:
+    layer = Problem(device, 1, k, n, group_size)
+    for label, text in [*_installation(), *_layouts(arguments.layouts, layer), *_other_functions(layer)]:
         print(f"{label:<24} {text}".rstrip())
     return 0
 
@@ -70,11 +79,20 @@ def _layouts(names: Sequence[str], layer: Problem) -> Iterator[Line]:
         yield from _labelled(name, [", ".join(functions), *_paths(kind, layer)])
 
 
+def _other_functions(layer: Problem) -> Iterator[Line]:
+    grouped = f"grouped_gemm_forward, with M slots over {EXPERTS} such experts"
+    yield from _labelled("experts", [grouped, *_paths(Gemm, layer._replace(experts=EXPERTS))])
+    for label, name, functions in FAMILIES:
+        extension = extensions[name]
+        on_gpu = "CUDA kernels" if extension.module else f"will raise: {extension.problem}"
+        yield from _labelled(label, [functions, on_gpu if layer.device.type == "cuda" else PLAIN])
+
+
 def _paths(kind: type[Sample], layer: Problem) -> list[str]:
     if reason := kind.misfit(layer.k, layer.group_size):
         return [f"does not hold this layer: {reason}"]
     if layer.device.type != "cuda":
-        return ["plain PyTorch; the kernels need a CUDA device"]
+        return [PLAIN]
     if reason := availability.why_unavailable(kind.layout, layer.device):
         return [f"will raise: {reason}"]
     try:

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import awq_ext
+import awq_ft_ext
 import awq_v2_ext
 import exl_ext
 import exlv2_ext
+import kernels_py
 from kernels_py._cli import availability, check
 from kernels_py._native import Extension, extensions
 from kernels_py._ops import matmul as _ops
@@ -23,6 +25,17 @@ FUNCTIONS = {
     "gptq_act_order": ["q4_matmul", "gemm_half_q_half"],
     "exl2": ["gemm_half_q_half"],
 }
+OTHER_FUNCTIONS = [
+    "grouped_gemm_forward",
+    "topk_softmax",
+    "moe_alig_block_size",
+    "layernorm_forward_cuda",
+    "rotary_embedding_neox",
+    "silu_and_mul",
+    "single_query_attention",
+    "decode_attention",
+    "KVCache",
+]
 
 
 def test_runs_as_a_module(tmp_path):
@@ -37,7 +50,9 @@ def test_info_names_the_build_and_the_paths(cli, device):
     assert torch.__version__ in out
     assert out.count("compiled for") >= sum(extension.is_built for extension in extensions.values())
     labels = {line.split()[0] for line in out.splitlines() if line[:1].strip()}
-    assert labels >= {"awq_ext", "awq_v2_ext", "exl_ext", "exlv2_ext", *FUNCTIONS}
+    assert labels >= {"awq_ext", "awq_v2_ext", "exl_ext", "exlv2_ext", "awq_ft_ext", *FUNCTIONS}
+    assert all(function in out for function in OTHER_FUNCTIONS)
+    assert out.count("CUDA kernels\n") == (3 if device.type == "cuda" else 0)
     assert "does not hold this layer: the group size is not a multiple of 32" in out
     on_gpu = "float16: not mma, because the group size is not a multiple of 32"
     assert (on_gpu if device.type == "cuda" else "plain PyTorch; the kernels need a CUDA device") in out
@@ -63,6 +78,14 @@ def test_check_passes_and_names_the_device(cli, device):
             functions, ["mma", "simt"] if "cuda" in str(device) else ["plain PyTorch"]
         ):
             assert f"ok    {layout}, {function} ({loop})" in out
+    assert set(re.findall(r"ok    \w+, (\w+)", out)) >= set(OTHER_FUNCTIONS)
+
+
+@pytest.fixture
+def short_check(monkeypatch):
+    monkeypatch.setattr(check.matmul, "LAYERS", [(192, 8, 32)])
+    monkeypatch.setattr(check.experts, "LAYERS", [(32, 48, 32)])
+    monkeypatch.setattr(check.attention, "SHAPES", [(64, 37)])
 
 
 @pytest.mark.parametrize(
@@ -72,13 +95,14 @@ def test_check_passes_and_names_the_device(cli, device):
         (awq_ext, "dequantize_weights_cuda"),
         (awq_ext, "gemv_forward_cuda"),
         (awq_ext, "gemmv2_forward_cuda"),
+        (awq_ext, "grouped_gemm_forward"),
         (awq_v2_ext, "gemv_forward_cuda_decode"),
         (awq_v2_ext, "gemm_forward_cuda_prefill"),
         (exl_ext, "q4_matmul"),
         (exlv2_ext, "gemm_half_q_half"),
     ],
 )
-def test_check_fails_on_one_wrong_bit(cli, monkeypatch, module, function):
+def test_check_fails_on_one_wrong_bit(cli, short_check, monkeypatch, module, function):
     right = getattr(module, function)
 
     def wrong(*arguments):
@@ -87,10 +111,38 @@ def test_check_fails_on_one_wrong_bit(cli, monkeypatch, module, function):
         return result
 
     monkeypatch.setattr(module, function, wrong)
-    monkeypatch.setattr(check, "LAYERS", [(192, 8, 32)])
     status, out, _ = cli("check", "--device", "cpu")
     assert status == 1
     assert set(re.findall(r"FAIL  \w+, (\w+)", out)) == {function}
+
+
+@pytest.mark.parametrize(
+    ("owner", "function", "output"),
+    [
+        (awq_ext, "topk_softmax", 0),
+        (awq_ext, "topk_softmax", 1),
+        (awq_ext, "moe_alig_block_size", 3),
+        (awq_ext, "layernorm_forward_cuda", 2),
+        (awq_ext, "rotary_embedding_neox", 2),
+        (awq_ext, "silu_and_mul", 0),
+        (awq_ft_ext, "single_query_attention", None),
+        (kernels_py, "decode_attention", None),
+        (kernels_py.KVCache, "restore", None),
+    ],
+)
+def test_check_fails_on_a_small_error(cli, short_check, monkeypatch, owner, function, output):
+    right = getattr(owner, function)
+
+    def wrong(*arguments):
+        result = right(*arguments)
+        first = (result if output is None else arguments[output])[0]
+        first += first / 256 if first.is_floating_point() else 1
+        return result
+
+    monkeypatch.setattr(owner, function, wrong)
+    status, out, _ = cli("check", "--device", "cpu")
+    assert status == 1
+    assert set(re.findall(r"FAIL  \w+, (\w+)", out)) == {"KVCache" if function == "restore" else function}
 
 
 @pytest.mark.parametrize("name", extensions)
