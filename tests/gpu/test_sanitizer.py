@@ -9,18 +9,21 @@ import pytest
 from kinds import LAYOUTS
 from support import ROOT
 
-pytestmark = [pytest.mark.gpu, pytest.mark.sanitizer]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.sanitizer,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH"),
+]
 SUMMARIES = {
     "memcheck": "SUMMARY: 0 errors",
     "racecheck": "SUMMARY: 0 hazards displayed (0 errors, 0 warnings)",
 }
+# Starting under the sanitizer takes longer than the small parts do, so those share a process.
+DECODER_PARTS = ["attention", "copies+elementwise+routing", "grouped"]
+each_tool = pytest.mark.parametrize("tool", SUMMARIES)
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
-@pytest.mark.parametrize("tool", SUMMARIES)
-@pytest.mark.parametrize("layout", [kind.layout for kind in LAYOUTS.values()])
-def test_sweep_is_clean(layout, tool):
-    sweep = ROOT / "tests" / "gpu" / "sanitizer_sweep.py"
+def output_of_clean_run(tool, sweep, *arguments):
     # Without the caching allocator, each tensor's end is an allocation's end.
     environment = os.environ | {
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
@@ -32,11 +35,24 @@ def test_sweep_is_clean(layout, tool):
         "--error-exitcode=1",
         "--print-limit=5",
         sys.executable,
-        sweep,
-        layout,
+        ROOT / "tests" / "gpu" / sweep,
+        *arguments,
     ]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     print(result.stdout, result.stderr)
     assert result.returncode == 0
-    assert re.search(r"[1-9]\d* matmuls matched", result.stdout)
     assert SUMMARIES[tool] in result.stdout
+    return result.stdout
+
+
+@each_tool
+@pytest.mark.parametrize("layout", [kind.layout for kind in LAYOUTS.values()])
+def test_matmul_sweep_is_clean(layout, tool):
+    assert re.search(r"[1-9]\d* matmuls matched", output_of_clean_run(tool, "sanitizer_sweep.py", layout))
+
+
+@each_tool
+@pytest.mark.parametrize("parts", DECODER_PARTS)
+def test_decoder_sweep_is_clean(parts, tool):
+    output = output_of_clean_run(tool, "sanitizer_decoder_sweep.py", *parts.split("+"))
+    assert re.findall(r"(\w+): [1-9]\d* calls matched", output) == parts.split("+")

@@ -1,0 +1,196 @@
+"""The kernels around the plain matmuls, on small ragged problems and hostile indices.
+
+test_sanitizer.py runs this under compute-sanitizer. The arguments name the parts to run. Everything else
+happens on the CPU, so that the only launches are ours.
+"""
+
+import functools
+import itertools
+import sys
+
+import torch
+
+import awq_ext
+import awq_ft_ext
+from kernels_py import decode_attention
+from kernels_py._bench.measure import require_close
+from kernels_py._bench.mixture import Experts, Routing
+from kernels_py._bench.samples import Weights
+from kernels_py._ops.copy_kv import copy_kv
+from kernels_py._plans import Problem, overriding
+from support import BF16, DTYPES, FP16, GPU_PATHS
+
+FP32, INT32 = torch.float32, torch.int32
+FLOATS = (FP16, BF16, FP32)
+LOWEST, HIGHEST = -(2**31), 2**31 - 1
+
+
+def copy_to(device, value):
+    """With the same strides, and the same memory before and after it."""
+    if not torch.is_tensor(value):
+        return value
+    storage = torch.UntypedStorage(value.untyped_storage().nbytes(), device=device)
+    storage.copy_(value.untyped_storage())
+    view = torch.empty(0, dtype=value.dtype, device=device)
+    return view.set_(storage, value.storage_offset(), value.shape, value.stride())
+
+
+def run_on(device, function, arguments):
+    """The result, if any, and every tensor argument afterwards."""
+    arguments = [copy_to(device, argument) for argument in arguments]
+    return [copy_to("cpu", value) for value in [function(*arguments), *arguments] if torch.is_tensor(value)]
+
+
+def compare(function, *arguments):
+    """With the CPU's path, and only coarsely: accuracy has tests of its own."""
+    what = f"from {function} on {[list(a.shape) if torch.is_tensor(a) else a for a in arguments]}"
+    expected = run_on("cpu", function, arguments)
+    for got, wanted in zip(run_on("cuda", function, arguments), expected, strict=True):
+        if not torch.equal(got, wanted):
+            assert got.is_floating_point(), what
+            assert torch.equal(got.isfinite(), wanted.isfinite()), what
+            got, wanted = (each.double().nan_to_num(0, 0, 0) for each in (got, wanted))
+            if not torch.equal(got, wanted):
+                require_close(got, wanted, what)
+
+
+def normal(dtype, *shape, offset=0):
+    """It ends where its allocation ends. An `offset` of one element leaves it unaligned."""
+    return torch.randn(offset + torch.Size(shape).numel()).to(dtype)[offset:].view(shape)
+
+
+def as_fp8(tensor):
+    return tensor.to(torch.float8_e5m2).view(torch.uint8)
+
+
+def decode(q, keys, values, lengths=None, slopes=None):
+    return decode_attention(q, keys, values, lengths=lengths, alibi_slopes=slopes)
+
+
+def attention():
+    # Each tensor-core kernel, full in one dtype and short in the other, and then the portable one.
+    kernels = [(FP16, 64), (BF16, 48), (FP16, 80), (BF16, 128), (FP16, 256), (BF16, 144)]
+    kernels += [(FP16, 40), (BF16, 248), (FP32, 36)]
+    # The longer context is split. Nine query heads take a second block.
+    for (dtype, size), (context, heads) in itertools.product(kernels, [(45, 9), (277, 2)]):
+        lengths = torch.tensor([LOWEST, 0, context - 1, HIGHEST], dtype=INT32)
+        q, k, v = normal(dtype, 4, heads + 2, size).split([heads, 1, 1], 1)
+        keys, values = normal(dtype, 4, 1, context, size), normal(dtype, 4, 1, context, size)
+        k_cache = keys.unflatten(-1, (-1, 16 // keys.element_size())).transpose(2, 3).contiguous()
+        step = awq_ft_ext.single_query_attention, q, k, v, k_cache, values
+        slopes = torch.rand(heads) / 8
+        yield *step, lengths, slopes, 0, size, 10000, heads == 9
+        yield decode, q, as_fp8(keys), as_fp8(values), lengths, slopes
+        if dtype != BF16:  # no address depends on which 16-bit type it is
+            yield *step, None, None, context - 1, size // 4 * 2, 10000, heads != 9
+            yield decode, q, keys, values, lengths if heads == 9 else None
+    unaligned = (normal(FP16, 1, 2, 150, 64, offset=1) for _ in range(2))
+    yield decode, normal(FP16, 1, 4, 64, offset=1), *unaligned
+
+
+def copies():
+    for dtype, (size, offset) in itertools.product(FLOATS, [(48, 0), (48, 1), (13, 0)]):
+        floats = [normal(dtype, 2, 3, 37, size, offset=offset) for _ in range(2)]
+        for sources, stored_dtype in (floats, dtype), (floats, torch.uint8), (map(as_fp8, floats), dtype):
+            # Into the last positions of a longer cache.
+            ends = (torch.zeros(2, 3, 40, size, dtype=stored_dtype)[:, :, 3:] for _ in range(2))
+            yield copy_kv, *sources, *ends
+
+
+def elementwise():
+    # Whole vectors, unaligned ones, a ragged end, and rows longer than a block holds at once.
+    for dtype, (width, offset) in itertools.product(
+        FLOATS, [(96, 0), (96, 1), (77, 0), (33000, 0), (9001, 0)]
+    ):
+        draw = functools.partial(normal, dtype, offset=offset)
+        yield awq_ext.layernorm_forward_cuda, draw(1, 3, width), draw(width), draw(1, 3, width), 1e-5
+        yield awq_ext.silu_and_mul, draw(3, width), draw(3, 2 * width)
+    for width in 1024, 2048, 4096, 8192, 16384:  # the norm holds more of a row in registers as it grows
+        x = normal(FP16, 1, 2, width)
+        yield awq_ext.layernorm_forward_cuda, x, normal(FP16, width), torch.zeros_like(x), 1e-5
+    positions = torch.tensor([[0, 10, -1, 11, 2**32 + 1, -(2**63), 2**63 - 1, 5]])
+    for dtype, (size, turned, offset) in itertools.product(FLOATS, [(64, 64, 0), (64, 32, 1), (22, 14, 0)]):
+        draw = functools.partial(normal, dtype, offset=offset)
+        query, key = draw(1, 8, 5, size), draw(1, 8, 2, size)
+        yield awq_ext.rotary_embedding_neox, positions, query, key, size, draw(11, turned)
+
+
+def routing():
+    for tokens, experts, top in (
+        (4, 3, 3),
+        (37, 8, 2),
+        (5, 60, 4),
+        (5, 128, 8),
+        (5, 250, 6),
+        (4, 512, 8),
+        (4, 1100, 40),
+    ):
+        logits = torch.randn(tokens, experts)
+        logits[0, -1], logits[1, 0], logits[2] = torch.nan, torch.inf, -torch.inf
+        outputs = (torch.zeros(tokens, top, dtype=dtype) for dtype in (FP32, INT32, INT32))
+        yield awq_ext.topk_softmax, *outputs, logits
+    problems = [(7, 3, 1), (37, 8, 16), (300, 513, 16), (9001, 70, 5), (1500, 4096, 16)]
+    for (slots, experts, block), dtype in itertools.product(problems, [INT32, torch.int64]):
+        ids = torch.randint(experts, (slots, 1), dtype=dtype)
+        ids[:4, 0] = torch.tensor([-1, experts, torch.iinfo(dtype).min, torch.iinfo(dtype).max])
+        blocks = min(slots, (slots + experts * (block - 1)) // block)  # the shortest outputs allowed
+        outputs = (torch.full((length,), slots, dtype=INT32) for length in (block * blocks, blocks, 1))
+        yield awq_ext.moe_alig_block_size, ids, experts, block, *outputs
+
+
+def hostile(routing, slots, experts):
+    """Slots and experts out of range, a count past the end, and a last block that is cut short."""
+    end = int(routing.padded) - 15
+    places, owners = routing.places[:end].clone(), routing.experts[: -(-end // 16)].clone()
+    places[:4] = torch.tensor([-1, slots + 1, LOWEST, HIGHEST])
+    owners[1:4] = torch.tensor([experts, -1, HIGHEST])
+    return places, owners, torch.tensor([HIGHEST], dtype=INT32)
+
+
+def grouped():
+    # Tokens, K, N and the group size: one laps the ring of stages and joins blocks, one has a ragged N and
+    # ends inside a stage, and one is for the portable loop alone.
+    problems = [(75, 1280, 160, 128), (9, 160, 72, 32), (9, 77, 40, 77)]
+    for (tokens, k, n, group_size), (dtype, scale_dtype) in zip(problems, DTYPES.values(), strict=True):
+        experts = Experts(6, Weights(k, n, group_size, torch.device("cpu")), scale_dtype)
+        # Expert 5 takes a slot of every token, and expert 2 none.
+        ids = torch.stack([torch.tensor([0, 1, 3, 4])[torch.arange(tokens) % 4], torch.full((tokens,), 5)], 1)
+        sound, weights = Routing.expected(ids, 6), torch.rand(tokens, 2)
+        shared = normal(dtype, tokens, 1, k), *experts.tensors, weights
+        per_slot = normal(dtype, tokens, 2, k), *experts.tensors, weights
+        problem = Problem(torch.device("cuda"), 2 * tokens, k, n, group_size, dtype, scale_dtype, experts=6)
+        kernels = set()
+        for plan in every_grouped_plan(problem):
+            yield awq_ext.grouped_gemm_forward, *shared, *sound, False, 8
+            if (kernel := plan._replace(splits=min(plan.splits, 2))) not in kernels:
+                kernels.add(kernel)
+                yield awq_ext.grouped_gemm_forward, *per_slot, *hostile(sound, 2 * tokens, 6), True, 8
+        negative = torch.tensor([LOWEST], dtype=INT32)
+        yield awq_ext.grouped_gemm_forward, *shared, *sound._replace(padded=negative), False, 8
+
+
+def every_grouped_plan(problem):
+    """Forces each in turn."""
+    for override in GPU_PATHS.values():
+        with overriding(override):
+            plans = [] if problem.obstacles()[override.loop] else problem.candidates()
+        for index, plan in enumerate(plans):
+            with overriding(override._replace(candidate=index)):
+                yield plan
+
+
+PARTS = {part.__name__: part for part in (attention, copies, elementwise, routing, grouped)}
+
+
+def main(names):
+    torch.manual_seed(0)
+    for name in names:
+        calls = 0
+        for call in PARTS[name]():
+            compare(*call)
+            calls += 1
+        print(f"{name}: {calls} calls matched")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or PARTS)
