@@ -34,7 +34,9 @@ def rotate(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
 
 def attention(q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """`q` [B, H, D] over all of `keys` and `values` [B, Hkv, T, D]."""
-    scores = q.double().unflatten(1, (keys.shape[1], -1)) @ keys.double().mT / math.sqrt(q.shape[-1])
+    scores: torch.Tensor = (
+        q.double().unflatten(1, (keys.shape[1], -1)) @ keys.double().mT / math.sqrt(q.shape[-1])
+    )
     return (scores.softmax(-1) @ values.double()).flatten(1, 2)
 
 
