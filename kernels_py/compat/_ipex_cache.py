@@ -1,7 +1,8 @@
-"""IPEX-LLM's caches: bare [B, Hkv, length, D] views, whose strides tell how much room lies behind them."""
+"""IPEX-LLM's caches: bare [B, Hkv, length, D] views, with room behind them in their buffers."""
 
 import os
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from kernels_py._cache.buffers import Pair
 _FP8_HEADROOM = 512
 _HEADROOM_VARIABLE = "KV_CACHE_ALLOC_BLOCK_LENGTH"
 
+# In inference mode a view does not remember the tensor that it was cut from.
+_buffer_shapes: WeakKeyDictionary[torch.UntypedStorage, torch.Size] = WeakKeyDictionary()
+
 
 def _headroom() -> int:
     text = os.environ.get(_HEADROOM_VARIABLE, "256").strip()
@@ -21,20 +25,29 @@ def _headroom() -> int:
     return int(text)
 
 
-def _capacity(cache: Tensor) -> int:
-    """Only the first positions of a whole buffer have room behind them.
+def _views(held: Pair, length: int) -> Pair:
+    """The first positions of two whole buffers, which may later be extended in place."""
+    if not torch.compiler.is_compiling():
+        for buffer in held:
+            _buffer_shapes[buffer.untyped_storage()] = buffer.shape
+    return buffers.span(held, 0, length)
 
-    What follows any other tensor may be a neighbour's. torch.compile takes a view for all there is, and
-    would lose a write past its end.
+
+def _capacity(cache: Tensor) -> int:
+    """Only the first positions of a whole buffer have room behind them; elsewhere a neighbour may follow.
+
+    Strides alone cannot tell: every other head of a full cache looks like a half-empty one.
     """
     batch, heads, length, size = cache.shape
-    if size == 0 or torch.compiler.is_compiling():
+    if size == 0 or torch.compiler.is_compiling():  # the compiler would lose a write past a view's end
         return length
-    capacity = cache.stride(1) // size
+    capacity, storage = cache.stride(1) // size, cache.untyped_storage()
+    shape = _buffer_shapes.get(storage, None if cache._base is None else cache._base.shape)
     starts_a_buffer = (
-        cache.storage_offset() == 0
+        shape == (batch, heads, capacity, size)
+        and cache.storage_offset() == 0
         and cache.stride() == (heads * capacity * size, capacity * size, size, 1)
-        and cache.untyped_storage().nbytes() == batch * heads * capacity * size * cache.element_size()
+        and storage.nbytes() == batch * heads * capacity * size * cache.element_size()
     )
     return max(capacity, length) if starts_a_buffer else length
 
@@ -49,13 +62,13 @@ def _joint_capacity(keys: Tensor, values: Tensor) -> int:
 def _append(cache: Pair, new: Pair, headroom: int) -> Pair:
     keys, values = (tensor.detach() for tensor in cache)
     batch, heads, length, size = keys.shape
-    capacity = _joint_capacity(keys, values)
+    capacity = _joint_capacity(*cache)
     if capacity > length:
         keys, values = (t.as_strided((batch, heads, capacity, size), t.stride()) for t in (keys, values))
     # Rotary with float32 tables widens the keys and not the values.
     dtype = torch.promote_types(new[0].dtype, new[1].dtype) if keys.dtype == torch.uint8 else keys.dtype
     held = buffers.append((keys, values), length, (new[0].to(dtype), new[1].to(dtype)), headroom)
-    return buffers.span(held, 0, length + new[0].shape[2])
+    return _views(held, length + new[0].shape[2]) if held[0].shape[2] > length else held
 
 
 def _expect_sizes(**sizes: int) -> None:
@@ -81,7 +94,7 @@ def init_kv_cache(
         reject("max_length", f"at least current_length = {current_length}", max_length)
     buffers.expect_float(dtype)
     held = buffers.allocate((batch_size, num_heads, max_length, head_dim), dtype, device)
-    return buffers.span(held, 0, current_length)
+    return _views(held, current_length)
 
 
 def extend_kv_cache(
@@ -136,7 +149,7 @@ def init_fp8_kv_cache(
         batch_size=batch_size, num_heads=num_heads, current_length=current_length, head_dim=head_dim
     )
     shape = batch_size, num_heads, current_length + _FP8_HEADROOM, head_dim
-    return buffers.span(buffers.allocate(shape, torch.uint8, device), 0, 0)
+    return _views(buffers.allocate(shape, torch.uint8, device), 0)
 
 
 def append_fp8_kv_cache(k_cache: Tensor, v_cache: Tensor, key: Tensor, value: Tensor) -> Pair:
@@ -168,7 +181,7 @@ def update_past_key_value(
     headroom = _FP8_HEADROOM if use_quantize_kv else _headroom()
     if past_key_value is None:
         dtype = torch.uint8 if use_quantize_kv else key_states.dtype
-        cache = buffers.span(buffers.allocate((batch, heads, count + headroom, size), dtype, device), 0, 0)
+        cache = _views(buffers.allocate((batch, heads, count + headroom, size), dtype, device), 0)
     else:
         cache = past_key_value[0], past_key_value[1]
         names = "past_key_value[0]", "past_key_value[1]"

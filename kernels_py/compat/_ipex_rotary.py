@@ -5,7 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import expect_dtype, expect_on_device_of, expect_same_device, expect_shape, reject
+from kernels_py._arguments import (
+    expect_dtype,
+    expect_on_device_of,
+    expect_same_device,
+    expect_shape,
+    name_of,
+    reject,
+)
 
 _INDEXED_FAMILIES = (
     "aquila",
@@ -90,7 +97,7 @@ def _turn(
 ) -> Tensor:
     """In at least float32, rounded once to the dtype that the formula would have in torch."""
     if not x.is_floating_point():
-        reject(name, "a floating-point tensor", x.dtype)
+        reject(name, "a floating-point tensor", name_of(x.dtype))
     _expect_pairs(name, x)
     sizes = zip(reversed(cos.shape), reversed(x.shape), strict=False)
     if cos.dim() > x.dim() or any(theirs != 1 and theirs != ours for theirs, ours in sizes):
