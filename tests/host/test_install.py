@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import awq_ft_ext
 import kernels_py
-from support import ROOT
+from support import ROOT, signature_of
 
 SIGNATURES = {
     "awq_ext": {
@@ -17,6 +18,14 @@ SIGNATURES = {
         "dequantize_weights_cuda": "qweight scales qzeros split_k_iters thx thy dbg",
         "gemv_forward_cuda": "x qweight scales qzeros group_size",
         "gemmv2_forward_cuda": "x qweight scales qzeros group_size split_k_iters",
+        "layernorm_forward_cuda": "x weight out eps",
+        "rotary_embedding_neox": "positions query key head_size cos_sin_cache",
+        "silu_and_mul": "out x",
+        "topk_softmax": "topk_weights topk_ids token_expert_indices gating_output",
+        "moe_alig_block_size": "topk_ids num_experts block_size sorted_token_ids expert_ids "
+        "num_tokens_post_pad",
+        "grouped_gemm_forward": "x qweight scales qzeros topk_weights sorted_token_ids expert_ids "
+        "num_tokens_post_padded mul_weights split_k_iters",
     },
     "awq_v2_ext": {
         "gemv_forward_cuda_decode": "x qweight scales qzeros m n k group_size",
@@ -47,7 +56,7 @@ def test_the_installed_python_is_this_checkouts():
         assert Path(importlib.import_module(source.stem).__file__).read_text() == source.read_text(), source
 
 
-@pytest.mark.parametrize("module", SIGNATURES)
+@pytest.mark.parametrize("module", [*SIGNATURES, "awq_ft_ext"])
 def test_each_module_imports_before_torch(tmp_path, module):
     script = f"""
 import {module}
@@ -79,6 +88,13 @@ for layout in "gemm", "gemv", "gemv_fast", "gptq", "exl2":
     assert linear(x).tolist() == [[pytest.approx(-120, rel=1 / 16 if layout == "exl2" else 0)] * 8]
     with AsCuda(), pytest.raises(RuntimeError, match="cannot run on a GPU: .* holds no compiled kernels"):
         linear(x)
+
+cache, q = kernels_py.KVCache(fp8=True), x.view(1, 2, 64)
+cache.append(q[:, :, None], q[:, :, None])
+assert torch.equal(cache.attend(q), q)
+for call in cache.restore, lambda: cache.attend(q):
+    with AsCuda(), pytest.raises(RuntimeError, match="cannot run on a GPU: .* holds no compiled kernels"):
+        call()
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
@@ -94,9 +110,24 @@ def test_the_old_packages_signatures(module_name):
     assert {name: positional(getattr(module, name)) for name in module.__all__} == SIGNATURES[module_name]
 
 
+def test_the_signatures_of_attention():
+    assert awq_ft_ext.__all__ == ["single_query_attention"]
+    assert signature_of(awq_ft_ext.single_query_attention) == (
+        "(q, k, v, k_cache, v_cache, length_per_sample_, alibi_slopes_, timestep, "
+        "rotary_embedding_dim=0, rotary_base=10000.0, neox_rotary_style=True)"
+    )
+    options, cache = "*, lengths=None, alibi_slopes=None, scale=None", kernels_py.KVCache()
+    assert signature_of(kernels_py.decode_attention) == f"(q, keys, values, {options})"
+    assert signature_of(kernels_py.KVCache) == "(*, fp8=False, capacity=0)"
+    methods = [signature_of(method) for method in (cache.append, cache.restore, cache.attend)]
+    assert methods == ["(keys, values)", "(dtype=None)", f"(q, {options})"]
+    members = " ".join(name for name in dir(cache) if not name.startswith("_"))
+    assert members == "append attend capacity keys length restore values"
+
+
 def test_public_names():
-    assert (
-        " ".join(kernels_py.__all__) == "QuantLinear convert force_main_loop pack pack_exl2 quantize unpack"
+    assert " ".join(kernels_py.__all__) == (
+        "KVCache QuantLinear convert decode_attention force_main_loop pack pack_exl2 quantize unpack"
     )
     assert all(callable(getattr(kernels_py, name)) for name in kernels_py.__all__)
     assert not hasattr(kernels_py, "no_such_name")
