@@ -162,6 +162,8 @@ def _fill_single_query(
     rotary_base: float,
     neox: bool,
 ) -> Tensor:
+    if out.numel() == 0:  # as on a GPU, where it is the query heads that store the token
+        return out
     capacity = v_cache.shape[2]
     if lengths is None:
         steps, reach = torch.full((len(q),), timestep, device=q.device), min(timestep + 1, capacity)

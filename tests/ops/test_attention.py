@@ -350,7 +350,10 @@ def test_one_length_and_one_slope_for_all(device, kind):
 @each_cache
 @pytest.mark.parametrize("shape", [{"batch": 0}, {"lengths": []}, {"heads": (0, 2)}], ids=str)
 def test_no_rows(device, kind, shape):
-    assert kind(device, **shape).check().numel() == 0
+    case = kind(device, **shape)
+    before = case.snapshot()
+    assert same_bits(case.run(), case.q)
+    assert all(same_bits(tensor, before[name]) for name, tensor in case.tensors().items())
     kind(device).check()
 
 

@@ -39,7 +39,7 @@ def test_opcheck_of_copy_kv(device, dtypes):
 
 
 def test_one_compiled_graph_serves_every_later_timestep(device):
-    case = Ring(device, room=12, timestep=2)
+    case = Ring(device, room=12, timestep=2, poisoned=False)
     compiled = compile_whole(awq_ft_ext.single_query_attention, device)
     for case.timestep in range(2, 20):
         before = case.snapshot()
@@ -50,7 +50,7 @@ def test_one_compiled_graph_serves_every_later_timestep(device):
 
 @each_cache
 def test_compiles_as_one_graph(device, kind):
-    case = kind(device, lengths=[5, 31], alibi=True)
+    case = kind(device, lengths=[5, 31], alibi=True, poisoned=False)  # a compiled copy may alter a NaN
     before = case.snapshot()
     case.verify(compile_whole(case.run, device)(), before)
 
