@@ -36,6 +36,7 @@ class Problem(NamedTuple):
     scale_dtype: torch.dtype = torch.float16
     layout: str = "gemm"
     bits: int = 4  # the widest codes'
+    experts: int = 0  # of a grouped product, whose m counts slots
 
     def plan(self) -> Plan:
         return Plan(**self._ask("chosen_plan"))
@@ -51,7 +52,8 @@ class Problem(NamedTuple):
         index = torch.cuda.current_device() if self.device.index is None else self.device.index
         is_bf16 = (self.dtype == torch.bfloat16, self.scale_dtype == torch.bfloat16)
         answer = getattr(extension_of_layout[self.layout].require(), question)
-        return answer(index, self.m, self.k, self.n, self.group_size, *is_bf16, self.layout, self.bits)
+        sizes = self.m, self.k, self.n, self.group_size
+        return answer(index, *sizes, *is_bf16, self.layout, self.bits, self.experts)
 
 
 class Override(NamedTuple):

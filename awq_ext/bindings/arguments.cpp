@@ -11,7 +11,7 @@ std::string device_of(const Tensor& tensor) {
   return tensor.is_cpu() ? "cpu" : "another kind of device";
 }
 
-void expect_tensor(const char* name, const Tensor& tensor) {
+void expect_defined(const char* name, const Tensor& tensor) {
   if (!tensor.defined()) reject(name, "a tensor", "None");
 }
 
@@ -52,16 +52,36 @@ void expect_dtype(const char* name, const Tensor& tensor, std::initializer_list<
   reject(name, expected, name_of(dtype));
 }
 
+void expect_any_float(const char* name, const Tensor& tensor) {
+  expect_dtype(name, tensor, {ScalarType::Half, ScalarType::BFloat16, ScalarType::Float});
+}
+
 void expect_shape(const char* name, const Tensor& tensor, Sizes sizes) {
   if (!tensor.sizes().equals(sizes)) reject(name, "shape " + to_string(sizes), to_string(tensor.sizes()));
 }
 
+void expect_tensor(const char* name, const Tensor& tensor, ScalarType dtype, Sizes sizes) {
+  expect_dtype(name, tensor, {dtype});
+  expect_shape(name, tensor, sizes);
+}
+
 void expect_same_device(const char* name, const Tensor& tensor, const char* other_name, const Tensor& other) {
-  expect_tensor(other_name, other);
-  expect_tensor(name, tensor);
+  expect_defined(other_name, other);
+  expect_defined(name, tensor);
   if (tensor.is_cuda() && other.is_cuda() && tensor.get_device_index() == other.get_device_index()) return;
   if (tensor.is_cpu() && other.is_cpu()) return;
   reject(name, std::string("the device of ") + other_name + " (" + device_of(other) + ")", device_of(tensor));
+}
+
+void expect_on_device_of(const char* other_name, const Tensor& other, std::initializer_list<Named> tensors) {
+  for (const Named& each : tensors) expect_same_device(each.name, each.tensor, other_name, other);
+}
+
+void expect_indices(const char* name, const Tensor& tensor, int64_t least) {
+  expect_dtype(name, tensor, {ScalarType::Int});
+  if (tensor.dim() != 1) reject(name, "one axis", "shape " + to_string(tensor.sizes()));
+  if (tensor.size(0) < least)
+    reject(name, "at least " + std::to_string(least) + " elements", std::to_string(tensor.size(0)));
 }
 
 int checked_extent(const char* name, int64_t extent) {

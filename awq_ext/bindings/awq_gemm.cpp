@@ -1,6 +1,7 @@
 // The CUDA side of the ops on the AWQ GEMM layout. Their schemas are in kernels_py/_ops/.
 #include "layouts/awq_gemm.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "bindings/operands.h"
@@ -8,7 +9,7 @@
 namespace awq {
 namespace {
 
-// Checked weights. Experts are stacked along K.
+// Checked weights.
 class PackedWeights {
  public:
   PackedWeights(const Tensor& qweight, const Tensor& scales, const Tensor& qzeros, bool allow_experts)
@@ -31,18 +32,22 @@ class PackedWeights {
     const int64_t scale_sizes[] = {experts, groups, 8 * words}, zero_sizes[] = {experts, groups, words};
     expect_shape("scales", scales, {scale_sizes + 3 - rank, rank});
     expect_shape("qzeros", qzeros, {zero_sizes + 3 - rank, rank});
-    k_ = checked_extent(rank == 3 ? "E * K" : "K", experts * k);
+    checked_extent(rank == 3 ? "E * K" : "K", std::max<int64_t>(experts, 1) * k);
+    experts_ = int(experts);
+    k_ = int(k);
     n_ = checked_extent("N", 8 * words);
     group_size_ = int(k / groups);
   }
 
+  int experts() const { return experts_; }
   int k() const { return k_; }
   int n() const { return n_; }
 
-  AwqGemm layout(Pointers& pointers) const {
-    return {pointers.to<uint32_t>(qweight_),
-            pointers.to<uint32_t>(qzeros_),
-            pointers.to(scales_),
+  // Of the first expert.
+  AwqGemm layout(Staging& staging) const {
+    return {staging.aligned<uint32_t>(qweight_),
+            staging.aligned<uint32_t>(qzeros_),
+            staging.aligned(scales_),
             k_,
             n_,
             group_size_};
@@ -50,7 +55,7 @@ class PackedWeights {
 
  private:
   const Tensor &qweight_, &scales_, &qzeros_;
-  int k_, n_, group_size_;
+  int experts_, k_, n_, group_size_;
 };
 
 Tensor awq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& qzeros) {
@@ -61,8 +66,8 @@ Tensor awq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, co
   const DeviceScope scope(x.get_device_index());
   Tensor y = scope.empty({x.size(0), weights.n()}, x.scalar_type());
   if (y.numel() == 0) return y;
-  Pointers pointers(scope);
-  const AwqGemm layout = weights.layout(pointers);
+  Staging staging(scope);
+  const AwqGemm layout = weights.layout(staging);
   multiply(y, x, layout, {layout.group_size, scales.scalar_type()}, scope);
   return y;
 }
@@ -74,16 +79,64 @@ Tensor awq_dequantize(const Tensor& qweight, const Tensor& scales, const Tensor&
   const DeviceScope scope(qweight.get_device_index());
   Tensor dense = scope.empty(sizes, scales.scalar_type());
   if (dense.numel() == 0) return dense;
-  Pointers pointers(scope);
-  launch_dequantize(weights.layout(pointers), engine_dtype(scales.scalar_type()), dense.data_ptr(),
-                    scope.stream());
+  Staging staging(scope);
+  launch_dequantize(weights.layout(staging).stacked(weights.experts()), engine_dtype(scales.scalar_type()),
+                    dense.data_ptr(), scope.stream());
   return dense;
+}
+
+void check_slots(const Tensor& x, const Tensor& slot_weights, int k) {
+  expect_dtype("topk_weights", slot_weights, {ScalarType::Float});
+  if (slot_weights.dim() != 2) reject("topk_weights", "shape [T, k]", to_string(slot_weights.sizes()));
+  const int64_t shared[] = {slot_weights.size(0), 1, k},
+                by_slot[] = {slot_weights.size(0), slot_weights.size(1), k};
+  if (!x.sizes().equals(shared) && !x.sizes().equals(by_slot))
+    reject("x", "shape " + to_string(shared) + " or " + to_string(by_slot), to_string(x.sizes()));
+}
+
+Tensor awq_grouped_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& qzeros,
+                        const Tensor& slot_weights, const Tensor& sorted_slots, const Tensor& block_experts,
+                        const Tensor& count, bool mul_weights) {
+  expect_on_device_of("qweight", qweight,
+                      {{"x", x},
+                       {"topk_weights", slot_weights},
+                       {"sorted_token_ids", sorted_slots},
+                       {"expert_ids", block_experts},
+                       {"num_tokens_post_padded", count}});
+  if (qweight.dim() != 3 || qweight.size(0) == 0 || qweight.size(1) == 0)
+    reject("qweight", "shape [E, K, N/8] with E > 0 and K > 0", to_string(qweight.sizes()));
+  const PackedWeights weights(qweight, scales, qzeros, true);
+  check_x(x, qweight, scales);
+  check_slots(x, slot_weights, weights.k());
+  expect_indices("sorted_token_ids", sorted_slots);
+  expect_indices("expert_ids", block_experts);
+  expect_tensor("num_tokens_post_padded", count, ScalarType::Int, {1});
+  const int64_t slots = slot_weights.numel(), top = slot_weights.size(1);
+  const int places =
+      checked_extent("padded slots", kExpertBlock * most_expert_blocks(slots, weights.experts()));
+
+  const DeviceScope scope(x.get_device_index());
+  Tensor y = scope.empty({x.size(0), top, weights.n()}, x.scalar_type());
+  if (y.numel() == 0) return y;
+  Staging staging(scope);
+  const Routing routing{
+      staging.contiguous<int>(sorted_slots),
+      staging.contiguous<int>(block_experts),
+      staging.contiguous<int>(count),
+      mul_weights ? staging.contiguous<float>(slot_weights) : nullptr,
+      int(std::min<int64_t>({places, sorted_slots.size(0), kExpertBlock * block_experts.size(0)})),
+      int(top / x.size(1))};
+  const Experts<AwqGemm> experts{weights.layout(staging), routing};
+  multiply(torch::stable::flatten(y, 0, 1), torch::stable::flatten(x, 0, 1), experts,
+           {experts.group_size, scales.scalar_type()}, scope, weights.experts());
+  return y;
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(awq_kernels, CUDA, library) {
   library.impl("awq_gemm", TORCH_BOX(&awq_gemm));
+  library.impl("awq_grouped_gemm", TORCH_BOX(&awq_grouped_gemm));
   library.impl("awq_dequantize", TORCH_BOX(&awq_dequantize));
 }
 

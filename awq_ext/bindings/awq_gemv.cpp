@@ -22,10 +22,10 @@ Tensor awq_gemv(const Tensor& x, const Tensor& qweight, const Tensor& scales, co
   const DeviceScope scope(x.get_device_index());
   Tensor y = scope.empty({x.size(0), n}, x.scalar_type());
   if (y.numel() == 0) return y;
-  Pointers pointers(scope);
-  const AwqGemv weights{pointers.to<uint32_t>(qweight),
-                        pointers.to<uint32_t>(qzeros),
-                        pointers.to(scales),
+  Staging staging(scope);
+  const AwqGemv weights{staging.aligned<uint32_t>(qweight),
+                        staging.aligned<uint32_t>(qzeros),
+                        staging.aligned(scales),
                         k,
                         n,
                         size,

@@ -49,8 +49,9 @@ Tensor awq_gemv_fast(const Tensor& x, const Tensor& qweight, const Tensor& scale
 
   // Where the shapes leave a choice, only the device can tell. It cuts the groups to a size that suits all.
   const int groups = std::accumulate(counts.rising, counts.rising + counts.size, 1, std::lcm<int, int>);
-  Pointers pointers(scope);
-  AwqGemvFast weights{pointers.to(qweight), pointers.to(qzeros), pointers.to(scales), k, n, k / groups};
+  Staging staging(scope);
+  AwqGemvFast weights{
+      staging.aligned(qweight), staging.aligned(qzeros), staging.aligned(scales), k, n, k / groups};
   std::optional<Tensor> finer;
   if (counts.size > 1) {
     finer = scope.empty({2, round_up<int64_t>(int64_t{groups} * n, 8)}, scales.scalar_type());

@@ -37,9 +37,9 @@ void exl2_gemm(const Tensor& x, const Tensor& q_weight, const Tensor& q_scale, c
   if (out.numel() == 0) return;
 
   const DeviceScope scope(x.get_device_index());
-  Pointers pointers(scope);
-  const Exl2 weights{pointers.to<uint32_t>(q_weight),
-                     pointers.to<uint32_t>(q_scale),
+  Staging staging(scope);
+  const Exl2 weights{staging.aligned<uint32_t>(q_weight),
+                     staging.aligned<uint32_t>(q_scale),
                      static_cast<const Exl2::Chunk*>(chunks.data_ptr()),
                      k,
                      n,

@@ -29,9 +29,13 @@ void gptq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, con
   if (out.numel() == 0) return;
 
   const DeviceScope scope(x.get_device_index());
-  Pointers pointers(scope);
-  const Gptq weights{
-      pointers.to<uint32_t>(qweight), pointers.to<uint32_t>(qzeros), pointers.to(scales), k, n, size};
+  Staging staging(scope);
+  const Gptq weights{staging.aligned<uint32_t>(qweight),
+                     staging.aligned<uint32_t>(qzeros),
+                     staging.aligned(scales),
+                     k,
+                     n,
+                     size};
   multiply(out, sources ? gathered(x, *sources, scope) : x, weights, {size, scales.scalar_type()}, scope);
 }
 

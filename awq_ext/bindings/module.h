@@ -4,12 +4,15 @@
 
 #include <Python.h>
 
+#include <initializer_list>
 #include <stdexcept>
 
 namespace awq {
 
+extern PyMethodDef planner_methods[];
+
 // Call it once.
-PyObject* create_module(const char* name);
+PyObject* create_module(const char* name, std::initializer_list<PyMethodDef*> more_methods);
 
 template <PyObject* (*kFunction)(PyObject*)>
 PyObject* translating_errors(PyObject*, PyObject* arguments) {

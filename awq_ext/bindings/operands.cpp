@@ -1,18 +1,6 @@
 #include "bindings/operands.h"
 
 namespace awq {
-namespace {
-
-// Both have rows of 16-bit elements that follow each other in memory.
-bool may_overlap(const Tensor& a, const Tensor& b) {
-  const auto begin = [](const Tensor& t) { return reinterpret_cast<uintptr_t>(t.data_ptr()); };
-  const auto end = [&](const Tensor& t) {
-    return begin(t) + 2 * ((t.size(0) - 1) * t.stride(0) + t.size(1));
-  };
-  return begin(a) < end(b) && begin(b) < end(a);
-}
-
-}  // namespace
 
 void check_packed(const Tensor& qweight, ScalarType word, const Tensor& scales, const Tensor& qzeros,
                   bool has_offsets) {

@@ -1,11 +1,11 @@
-// What the ops of every layout do with their operands. The checks follow kernels_py/_ops.py.
+// What the ops of every layout do with their operands. The checks follow kernels_py/_ops/matmul.py.
 #pragma once
 
 #include <optional>
-#include <vector>
 
 #include "bindings/arguments.h"
 #include "bindings/planner.h"
+#include "bindings/staging.h"
 
 namespace awq {
 
@@ -38,24 +38,6 @@ class Destination {
   std::optional<Tensor> stand_in_;
 };
 
-// Aligned, contiguous views of packed tensors. It keeps alive the copies made of any that were not.
-class Pointers {
- public:
-  explicit Pointers(const DeviceScope& scope) : scope_(scope) {}
-
-  template <class T = void>
-  const T* to(const Tensor& tensor) {
-    if (tensor.is_contiguous() && is_aligned(tensor.data_ptr()))
-      return static_cast<const T*>(tensor.data_ptr());
-    Tensor copy = scope_.empty(tensor.sizes(), tensor.scalar_type());
-    return static_cast<const T*>(copies_.emplace_back(torch::stable::copy_(copy, tensor)).data_ptr());
-  }
-
- private:
-  const DeviceScope& scope_;
-  std::vector<Tensor> copies_;
-};
-
 // What the planner must know of W beyond its size.
 struct Quantization {
   int group_size;
@@ -66,8 +48,8 @@ struct Quantization {
 // y = x @ W, for checked operands and a y that is not empty.
 template <class Layout>
 void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Quantization& quantization,
-              const DeviceScope& scope) {
-  const Problem problem{int(x.size(0)),
+              const DeviceScope& scope, int experts = 0) {
+  const Problem problem{int(y.size(0)),
                         weights.k,
                         round_up(weights.n, 8),
                         quantization.group_size,
@@ -75,7 +57,8 @@ void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Qua
                         engine_dtype(quantization.scale_dtype),
                         Layout::kFormat,
                         quantization.bits,
-                        weights.n % 8 != 0};
+                        weights.n % 8 != 0,
+                        experts};
   const Plan plan = plan_for(problem, scope.device());
   const Tensor rows = with_aligned_rows(x, scope);
   const Destination destination(y, rows, scope);

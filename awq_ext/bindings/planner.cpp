@@ -9,7 +9,7 @@ namespace {
 constexpr size_t kMostRemembered = 4096;  // a server sees a new M with every prompt
 
 thread_local Override forced;
-thread_local std::map<std::array<int, 10>, Plan> remembered;
+thread_local std::map<std::array<int, 11>, Plan> remembered;
 
 }  // namespace
 
@@ -21,9 +21,9 @@ void set_override(const Override& value) {
 }
 
 Plan plan_for(const Problem& p, const Device& device) {
-  const std::array<int, 10> key{
+  const std::array<int, 11> key{
       p.m,           p.k,    p.n,           p.group_size, int(p.dtype), int(p.scale_dtype),
-      int(p.format), p.bits, p.n_is_padded, device.index};
+      int(p.format), p.bits, p.n_is_padded, p.experts,    device.index};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() >= kMostRemembered) remembered.clear();
   const Device card = forced.apply(device);

@@ -3,8 +3,8 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <array>
 #include <stdexcept>
+#include <vector>
 
 #include "bindings/arguments.h"
 
@@ -31,10 +31,10 @@ DeviceScope::DeviceScope(int index)
     : guard_(index), device_(activate_device(index)), stream_(current_stream(index)) {}
 
 Tensor DeviceScope::empty(Sizes sizes, ScalarType dtype) const {
-  std::array<int64_t, 4> strides{};
+  std::vector<int64_t> strides(sizes.size());
   int64_t stride = 1;
   for (size_t axis = sizes.size(); axis-- > 0;) {
-    strides.at(axis) = stride;
+    strides[axis] = stride;
     stride *= std::max<int64_t>(sizes[axis], 1);
   }
   // The stable ABI numbers dtypes for itself; torch::stable::empty would hide that, at a microsecond a call.

@@ -32,6 +32,4 @@ class DeviceScope {
   Stream stream_;
 };
 
-inline bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
-
 }  // namespace awq

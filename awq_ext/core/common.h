@@ -18,7 +18,13 @@ namespace awq {
 
 using Stream = CUstream_st*;
 
-enum class DType { kFloat16, kBFloat16 };
+enum class DType { kFloat16, kBFloat16, kFloat32, kE5m2 };
+
+constexpr int element_bytes(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : dtype == DType::kE5m2 ? 1 : 2;
+}
+
+inline bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
 template <class Int>
 AWQ_HOST_DEVICE constexpr Int ceil_div(Int a, Int b) {

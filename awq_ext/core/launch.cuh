@@ -13,8 +13,9 @@ struct LaunchShape {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
-  bool cluster = false;       // of all the blocks along y
-  bool starts_early = false;  // by programmatic dependent launch
+  bool cluster = false;                           // of all the blocks along y
+  bool starts_early = false;                      // by programmatic dependent launch
+  int carveout = cudaSharedmemCarveoutMaxShared;  // the percentage of L1 that goes to shared memory
 };
 
 template <auto kKernel, class... Arguments>
@@ -22,11 +23,12 @@ void launch(const LaunchShape& shape, const Device& device, Stream stream, const
   thread_local std::set<int> prepared_devices;
   // Kernels can share an SM only if they agree on its carve-out.
   if ((shape.shared_bytes > 0 || shape.starts_early) && !prepared_devices.count(device.index)) {
+    cudaFuncAttributes code{};
+    check_cuda(cudaFuncGetAttributes(&code, kKernel), "load a kernel");
     check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    device.shared_bytes_per_block),
+                                    device.shared_bytes_per_block - int(code.sharedSizeBytes)),
                "raise the shared memory limit");
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                    cudaSharedmemCarveoutMaxShared),
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, shape.carveout),
                "set the shared memory carve-out");
     prepared_devices.insert(device.index);
   }

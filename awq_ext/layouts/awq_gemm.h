@@ -22,6 +22,18 @@ struct AwqGemm {
   AWQ_HOST_DEVICE int words() const { return n / 8; }
   AWQ_HOST_DEVICE int groups() const { return k / group_size; }
 
+  // Where experts follow this one in memory: one of them, and the first so many as one tall matrix.
+  AWQ_HOST_DEVICE AwqGemm expert(int64_t index) const {
+    const int64_t rows = index * groups();
+    return {codes + index * k * words(),
+            zeros + rows * words(),
+            static_cast<const uint16_t*>(scales) + rows * n,
+            k,
+            n,
+            group_size};
+  }
+  AwqGemm stacked(int experts) const { return {codes, zeros, scales, experts * k, n, group_size}; }
+
   static AWQ_HOST_DEVICE uint32_t unpack(uint32_t word, int column) {
     return word >> (4 * (column / 2 + column % 2 * 4)) & 0xF;
   }

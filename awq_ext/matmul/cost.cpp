@@ -48,21 +48,36 @@ int capacity(const Plan& plan, const Device& device, int blocks_per_sm) {
                                   : blocks_per_sm * device.sms / plan.splits);
 }
 
+// What a plan has to do. For a grouped product that is a guess, from a uniformly random routing.
+struct Work {
+  int tiles, tile_tokens, matrices;
+};
+
+Work expected_work(const Problem& p, const Plan& plan) {
+  if (!p.experts) return {plan.tiles, plan.tile_tokens, 1};
+  const Tile& tile = plan.tile();
+  const double active = std::ceil(p.experts * (1 - std::pow(1 - 1.0 / p.experts, p.m))), slots = p.m / active;
+  const int stride = std::min(tile.tokens, kExpertBlock), window = tile.tokens / stride;
+  const double down = active * (std::max(1.0, slots / stride + 0.5) + window - 1) / window;
+  return {int(down) * ceil_div(p.n, tile.columns), int(std::ceil(p.m / down)), int(active)};
+}
+
 }  // namespace
 
 double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
   const Tile& tile = plan.tile();
+  const Work work = expected_work(p, plan);
   const StageTimes times = stage_times(tile.loop);
   const int depth = ceil_div(ceil_div(p.k, kStageDepth), plan.splits);
   const auto wave = [&](double blocks) {
     const double issue = tile.columns / 128.0 * times.issue(tile.tokens) + times.x_token * tile.tokens;
     const double per_output = plan.splits > 1 ? kPerExchangedOutput : kPerStoredOutput;
     return kPerWave + depth * std::max(blocks * issue, times.latency(tile.tokens)) +
-           blocks * plan.tile_tokens * tile.columns * per_output + (plan.cluster ? kClusterMeeting : 0);
+           blocks * work.tile_tokens * tile.columns * per_output + (plan.cluster ? kClusterMeeting : 0);
   };
 
-  const int full_waves = (plan.tiles - 1) / capacity(plan, device, plan.blocks_per_sm);
-  const int rest = plan.tiles - full_waves * capacity(plan, device, plan.blocks_per_sm);
+  const int full_waves = (work.tiles - 1) / capacity(plan, device, plan.blocks_per_sm);
+  const int rest = work.tiles - full_waves * capacity(plan, device, plan.blocks_per_sm);
   int last_load = 1;
   while (rest > capacity(plan, device, last_load)) ++last_load;
 
@@ -72,7 +87,7 @@ double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
   const bool crowded = overlaps && (last_load > 1 || (plan.cluster && plan.splits % 2 == 1));
 
   const double compute = full_waves * wave(plan.blocks_per_sm) + wave(last_load + (crowded ? kCrowding : 0));
-  const double memory = kBytesPerWeight * p.k * p.n / (1e3 * device.memory_gb_per_s);
+  const double memory = kBytesPerWeight * work.matrices * p.k * p.n / (1e3 * device.memory_gb_per_s);
   const double workspace =
       plan.workspace_floats(p) ? kSecondKernel + kPerWorkspaceFloat * plan.workspace_floats(p) : 0;
   // A soft maximum, since the two never overlap perfectly.

@@ -11,8 +11,9 @@ namespace awq {
 template <class C>
 class Epilogue {
  public:
-  AWQ_DEVICE Epilogue(const Matmul<typename C::Layout>& matmul, Placement tile, int warp, int lane)
-      : matmul_(matmul), tile_(tile), warp_(warp), lane_(lane) {}
+  AWQ_DEVICE Epilogue(const Matmul<typename C::Layout>& matmul, const Route& route, Placement tile, int warp,
+                      int lane)
+      : matmul_(matmul), route_(route), tile_(tile), warp_(warp), lane_(lane) {}
 
   static AWQ_DEVICE void init_barrier(Barriers& barriers) { barriers.inbox.init(C::kThreads); }
 
@@ -36,7 +37,7 @@ class Epilogue {
 
   AWQ_DEVICE void store(int block, int warp, const Octet& octet) const {
     const int column = warp * kWarpColumns + Weights<C>::octet_column(lane_);
-    store_octet<typename C::Value>(matmul_.problem, matmul_.buffers, tile_, token(block), column, octet);
+    store_in_tile<C>(matmul_, route_, tile_, token(block), column, octet);
   }
 
   // Patches are dealt round the cluster. Every block sends each patch to its owner, who adds them in rank
@@ -88,6 +89,7 @@ class Epilogue {
   }
 
   const Matmul<typename C::Layout>& matmul_;
+  const Route& route_;
   Placement tile_;
   int warp_, lane_;
 };

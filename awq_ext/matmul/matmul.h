@@ -12,6 +12,7 @@ struct Problem {
   Format format = Format::kAwqGemm;
   int bits = 4;              // of the widest codes
   bool n_is_padded = false;  // the layout has fewer columns, and the rest of y is thrown away
+  int experts = 0;           // of a grouped product, whose m counts slots
 };
 
 // How a problem is cut up and run.
@@ -19,7 +20,7 @@ struct Plan {
   int tile_index = 0;
   int tile_tokens = 0;  // M spread evenly: the tensor memory accelerator is slow to fill rows past the end
   int tiles = 0;
-  int blocks = 0;         // per split; fewer than the tiles when each block walks over several
+  int blocks = 0;         // per split; fewer than the tiles when each walks over several, more with sweepers
   int blocks_per_sm = 0;  // that shared memory was sized for
   int splits = 1;         // parts of K, summed in a fixed order
   bool cluster = false;   // the splits meet in shared memory rather than in a workspace

@@ -5,6 +5,7 @@
 #include "matmul/epilogue.cuh"
 #include "matmul/interleave.cuh"
 #include "matmul/launch.cuh"
+#include "matmul/route.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/mma.cuh"
@@ -100,14 +101,19 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
     static_assert(C::kThreads == kCopyThreads);
     const Problem& p = matmul.problem;
     const auto shared = SharedMemory<C>::get(matmul.plan);
-    const Placement tile = place_tile<C>(p, matmul.plan, blockIdx.x);
+    Route& route = shared.barriers.route;
+    if constexpr (C::kRouted) {
+      if (!Router<C>(matmul).enter(route, threadIdx.x < 32, shared.ring)) return;
+    }
+    const auto& matrix = matrix_of<C>(matmul, route);
+    const Placement tile = place_tile<C>(p, matmul.plan, route, blockIdx.x);
     const StageRange range = StageRange::of_block(p);
     const int warp = warp_index(), lane = lane_index();
     const int stages = matmul.plan.stages, group_rows = groups_per_stage(p);
     const GroupMap groups(p);
     typename Weights<C>::Locator locate;
     const auto site = [&](int index) {
-      return locate(matmul.weights, {index * kStageDepth, tile.column, groups.first(index), group_rows});
+      return locate(matrix, {index * kStageDepth, tile.column, groups.first(index), group_rows});
     };
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
@@ -115,10 +121,10 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
       ptx::publish_barriers();  // the main loop's __syncthreads comes before any use
     }
     for (int index = range.begin; index < min(range.end, range.begin + kPrefetchStages); ++index)
-      Weights<C>::prefetch(matmul.weights, site(index));
+      Weights<C>::prefetch(matrix, site(index));
 #endif
     auto cursor = shared.cursor(warp, lane);
-    cursor.start(matmul.weights, tile.column, groups.first(range.begin));
+    cursor.start(matrix, tile.column, groups.first(range.begin));
     RingSlot copy_slot, slot;
     ptx::wait_for_previous_kernel();
 
@@ -128,15 +134,19 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
 #pragma unroll 1
     for (int index = range.begin - (stages - 1); index < range.end; ++index) {
       if (index >= range.begin) {
-        if (index == refill_at) refill_at = cursor.refill(matmul.weights, groups.first(index), range.end);
+        if (index == refill_at) refill_at = cursor.refill(matrix, groups.first(index), range.end);
         cursor.move_to(groups.first(index));
         ptx::wait_for_copies<kMaxMmaStages - 2>(stages - 2);
         __syncthreads();
       }
       if (const int ahead = index + stages - 1; ahead < range.end) {
         Stage<C>& stage = shared.stage(copy_slot.index);
-        stage.weights.copy(matmul.weights, site(ahead));
-        copy_activations(stage, p, matmul.buffers, tile, ahead * kStageDepth);
+        stage.weights.copy(matrix, site(ahead));
+        if constexpr (C::kRouted) {
+          copy_routed_activations<kCopyThreads>(stage, matmul, route, ahead * kStageDepth, threadIdx.x);
+        } else {
+          copy_activations(stage, p, matmul.buffers, tile, ahead * kStageDepth);
+        }
         copy_slot.advance(stages);
       }
       ptx::commit_copies();
@@ -150,7 +160,7 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
       }
     }
     ptx::let_next_kernel_start();
-    Epilogue<C>(matmul, tile, warp, lane).finish(sums, shared);
+    Epilogue<C>(matmul, route, tile, warp, lane).finish(sums, shared);
   }
 }
 

@@ -37,12 +37,24 @@ int lead_stages(const Problem& p, int splits) {
   return ceil_div(p.k, kStageDepth) / splits / stages_per_lead;
 }
 
+// Rows of tiles. A grouped product has one wherever its sorted list could start a tile.
+int count_tiles_down(const Problem& p, const Tile& tile) {
+  if (!p.experts) return ceil_div(p.m, tile.tokens);
+  return int(most_expert_blocks(p.m, p.experts)) * ceil_div(kExpertBlock, tile.tokens);
+}
+
+// Each reads the whole sorted list, but may have many rows to zero.
+int count_sweepers(const Problem& p, const Device& device) {
+  constexpr int kFewestSlots = 64;
+  return std::max(ceil_div(p.m, kMostSlotsPerSweeper), std::min(ceil_div(p.m, kFewestSlots), device.sms));
+}
+
 std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_index, int splits) {
   const Tile& tile = kTiles[tile_index];
-  const int tiles_down = ceil_div(p.m, tile.tokens);
+  const int tiles_down = count_tiles_down(p, tile);
   Plan plan;
   plan.tile_index = tile_index;
-  plan.tile_tokens = ceil_div(p.m, tiles_down);
+  plan.tile_tokens = p.experts ? tile.tokens : ceil_div(p.m, tiles_down);
   plan.tiles = plan.blocks = tiles_down * ceil_div(p.n, tile.columns);
   plan.blocks_per_sm = tile.blocks_per_sm;
   plan.splits = splits;
@@ -55,7 +67,11 @@ std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_i
   if (plan.cluster && device.clusters[plan.blocks_per_sm][splits] == 0) return {};
   const int resident = device.sms * plan.blocks_per_sm;
   if (splits > 1 && int64_t{plan.tiles} * splits > kMaxSplitWaves * resident) return {};
-  if (tile.loop == MainLoop::kWgmma && splits == 1) plan.blocks = std::min(plan.tiles, resident);
+  if (p.experts) {
+    plan.blocks += count_sweepers(p, device);
+  } else if (tile.loop == MainLoop::kWgmma && splits == 1) {
+    plan.blocks = std::min(plan.tiles, resident);
+  }
   plan.lead_stages = lead_stages(p, splits);
   return plan;
 }
@@ -76,6 +92,8 @@ const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
   if (p.format == Format::kAwqGemv && p.k % kChunkDepth != 0) return "K is not a multiple of 32";
   if (p.k > kMaxTensorCoreDepth) return "K is above 2^17";
   if (loop == MainLoop::kWgmma && (p.n % 32 != 0 || p.n_is_padded)) return "N is not a multiple of 32";
+  // Or the last stage would reach into the next expert.
+  if (loop == MainLoop::kWgmma && p.experts && p.k % kStageDepth != 0) return "K is not a multiple of 128";
   return nullptr;
 }
 
@@ -89,7 +107,7 @@ std::vector<Plan> candidate_plans(const Problem& p, const Device& device, std::o
   }
   std::vector<Plan> plans;
   for (int tile = 0; tile < kTileCount; ++tile) {
-    if (kTiles[tile].loop != *loop) continue;
+    if (kTiles[tile].loop != *loop || (p.experts && !kTiles[tile].can_route())) continue;
     for (int splits = 1; splits <= kMaxWorkspaceSplits; ++splits) {
       if (const auto plan = make_plan(p, device, tile, splits)) plans.push_back(*plan);
     }

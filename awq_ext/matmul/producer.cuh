@@ -1,9 +1,11 @@
 // The wgmma loop's producer warpgroup, which fills the ring through the tensor memory accelerator. That is
 // mostly one thread's work. Where x is interleaved, the other three warps do it once a stage has landed.
+// In the grouped product, they gather x instead.
 #pragma once
 
 #include "core/tensor_map.cuh"
 #include "matmul/interleave.cuh"
+#include "matmul/route.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"
 
@@ -29,12 +31,22 @@ class Producer {
         groups_(matmul.problem) {}
 
   static AWQ_DEVICE void init_barriers(Barriers& barriers, int slot) {
-    constexpr int kCopiers = 1 + (kCopyWarps ? kCopyWarps : 1);  // x, and the weights
+    constexpr int kCopiers = (C::kRouted ? 32 : 1) + (kCopyWarps ? kCopyWarps : 1);  // x, and the weights
     if (kInterleaves) barriers.landed[slot].init(kCopiers);
-    barriers.filled[slot].init(kInterleaves ? 32 * kInterleavingWarps : kCopiers);
+    barriers.filled[slot].init(kInterleaves ? 32 * kSpareWarps : kCopiers);
   }
 
-  // `warp` counts from the warpgroup's first.
+  // By the whole block. Here and below, `warp` counts from the warpgroup's first.
+  AWQ_DEVICE bool enter_route(const TensorMaps<C>& maps, int warp) const {
+    const Router<C> router(matmul_);
+    if (warp == 0 && ptx::elect_one()) {
+      typename Weights<C>::Locator locate;
+      if (const int expert = router.guess_expert(); expert >= 0)
+        prefetch(maps, locate, router.column(), origin_of(expert));
+    }
+    return router.enter(shared_.barriers.route, warp == 1, shared_.ring);
+  }
+
   AWQ_DEVICE void run(const TensorMaps<C>& maps, int warp) const {
     if constexpr (kCopyWarps > 0) {
       static_assert(kCopyWarps == 4 && !kInterleaves);
@@ -43,34 +55,56 @@ class Producer {
       if (ptx::elect_one()) copy(maps, true);
     } else if constexpr (kInterleaves) {
       interleave(warp - 1);
+    } else if constexpr (C::kRouted) {
+      gather_x(warp - 1);
     }
   }
 
  private:
   static constexpr bool kInterleaves = kProducerInterleaves<C>;
-  static constexpr int kCopyWarps = Weights<C>::kCopyWarps, kInterleavingWarps = 3;
+  static constexpr int kCopyWarps = Weights<C>::kCopyWarps, kSpareWarps = 3;
 
-  AWQ_DEVICE Corner corner(int index, int column) const {
-    return {index * kStageDepth, column, groups_.first(index), groups_per_stage(matmul_.problem)};
+  // Where a matrix starts in the tensor maps, which stack the experts.
+  struct Origin {
+    int row = 0, group = 0;
+  };
+
+  AWQ_DEVICE Origin origin_of(int expert) const {
+    if constexpr (C::kRouted) return {expert * matmul_.weights.k, expert * matmul_.weights.groups()};
+    return {};
+  }
+
+  AWQ_DEVICE Corner corner(int index, int column, Origin origin) const {
+    return {origin.row + index * kStageDepth, column, origin.group + groups_.first(index),
+            groups_per_stage(matmul_.problem)};
+  }
+
+  AWQ_DEVICE void prefetch(const TensorMaps<C>& maps, typename Weights<C>::Locator& locate, int column,
+                           Origin origin) const {
+#pragma unroll 1
+    for (int index = range_.begin; index < min(range_.end, range_.begin + kPrefetchStages); ++index) {
+      Weights<C>::prefetch(maps.weights, locate(matmul_.weights, corner(index, column, origin)));
+    }
   }
 
   AWQ_DEVICE Placement place(int number) const {
-    return place_tile<C>(matmul_.problem, matmul_.plan, number);
+    return place_tile<C>(matmul_.problem, matmul_.plan, shared_.barriers.route, number);
   }
 
   AWQ_DEVICE void copy(const TensorMaps<C>& maps, bool first_warp) const {
     const Problem& p = matmul_.problem;
     const int x_bytes = matmul_.plan.tile_tokens * kStageDepth * 2;
-    const uint64_t weight_policy = ptx::cache_policy(p.m <= C::kTokens), x_policy = ptx::cache_policy(false);
+    const bool is_read_once = C::kRouted ? 2 * p.m <= p.experts * C::kTokens : p.m <= C::kTokens;
+    const uint64_t weight_policy = ptx::cache_policy(is_read_once), x_policy = ptx::cache_policy(false);
 
     typename Weights<C>::Locator locate;
     Placement tile = place(blockIdx.x);
-    if (first_warp) ptx::prefetch_map(maps.x);
-#pragma unroll 1
-    for (int index = range_.begin; index < min(range_.end, range_.begin + kPrefetchStages); ++index) {
-      Weights<C>::prefetch(maps.weights, locate(matmul_.weights, corner(index, tile.column)));
+    const Origin origin = origin_of(shared_.barriers.route.expert);
+    if constexpr (!C::kRouted) {
+      if (first_warp) ptx::prefetch_map(maps.x);
+      prefetch(maps, locate, tile.column, origin);
+      ptx::wait_for_previous_kernel();  // the consumers write only after these copies
     }
-    ptx::wait_for_previous_kernel();  // the consumers write only after these copies
 
     RingSlot slot;
     for (int number = blockIdx.x;;) {
@@ -78,12 +112,12 @@ class Producer {
       const int last_before_lead = is_last ? range_.end - 1 - matmul_.plan.lead_stages : -1;
 #pragma unroll 1
       for (int index = range_.begin; index < range_.end; ++index) {
-        const auto site = locate(matmul_.weights, corner(index, tile.column));
+        const auto site = locate(matmul_.weights, corner(index, tile.column, origin));
         Stage<C>& stage = shared_.stage(slot.index);
         ptx::Barrier& done = (kInterleaves ? shared_.barriers.landed : shared_.barriers.filled)[slot.index];
         shared_.barriers.drained[slot.index].wait(slot.parity ^ 1);  // passes at once on the first lap
         stage.weights.copy(maps.weights, site, done, weight_policy);
-        if (kCopyWarps == 0 || (first_warp && ptx::elect_one())) {
+        if (!C::kRouted && (kCopyWarps == 0 || (first_warp && ptx::elect_one()))) {
           done.arrive_expecting(x_bytes);
 #pragma unroll
           for (int panel = 0; panel < kPanels; ++panel) {
@@ -106,11 +140,28 @@ class Producer {
 #pragma unroll 1
       for (int index = range_.begin; index < range_.end; ++index) {
         shared_.barriers.landed[slot.index].wait(slot.parity);
-        interleave_in_place<kInterleavingWarps>(shared_.stage(slot.index), warp, lane);
+        interleave_in_place<kSpareWarps>(shared_.stage(slot.index), warp, lane);
         ptx::publish_to_async_proxy();
         shared_.barriers.filled[slot.index].arrive();
         slot.advance(matmul_.plan.stages);
       }
+    }
+  }
+
+  // The warps take turns, a stage each. With more warps than slots, one could mistake a barrier's lap.
+  AWQ_DEVICE void gather_x(int warp) const {
+    const int stages = matmul_.plan.stages, warps = min(kSpareWarps, stages);
+    if (warp >= warps) return;
+    RingSlot slot{warp};
+#pragma unroll 1
+    for (int index = range_.begin + warp; index < range_.end; index += warps) {
+      shared_.barriers.drained[slot.index].wait(slot.parity ^ 1);
+      copy_routed_activations<32>(shared_.stage(slot.index), matmul_, shared_.barriers.route,
+                                  index * kStageDepth, lane_index());
+      ptx::wait_for_all_copies();
+      ptx::publish_to_async_proxy();
+      shared_.barriers.filled[slot.index].arrive();
+      if ((slot.index += warps) >= stages) slot.index -= stages, slot.parity ^= 1;
     }
   }
 

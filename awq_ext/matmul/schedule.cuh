@@ -1,6 +1,7 @@
 // Which part of the problem a block works on. The grid is (blocks, splits).
 #pragma once
 
+#include "core/warp.cuh"
 #include "matmul/matmul.h"
 
 namespace awq {
@@ -9,6 +10,8 @@ namespace awq {
 template <class LayoutType, class ValueType, class ScaleType, int kTileIndex>
 struct Config {
   using Layout = LayoutType;
+  using Matrix = typename ExpertTraits<Layout>::Matrix;
+  static constexpr bool kRouted = ExpertTraits<Layout>::kRouted;
   using Value = ValueType;
   using Scale = ScaleType;
   static constexpr int kTokens = kTiles[kTileIndex].tokens;
@@ -22,21 +25,38 @@ struct Config {
   static constexpr int kThreads = 32 * kWarps;
 };
 
+// In shared memory: a tile of the grouped product, as its Router found it.
+struct Route {
+  int expert, column, tokens;
+  int y_row[kMostRoutedTokens];  // negative for padding
+  int x_row[kMostRoutedTokens];
+  uint32_t weight_bits[kMostRoutedTokens];
+};
+
 // A tile's place in y. It may hang over the last column, but not over the last token.
 struct Placement {
   int token, tokens, column;
 };
 
+struct TileIndex {
+  unsigned row, column;
+};
+
 // Tiles are numbered down bands of eight, so that the blocks running together share x and W in L2.
-template <class C>
-AWQ_DEVICE Placement place_tile(const Problem& p, const Plan& plan, unsigned tile) {
+AWQ_DEVICE TileIndex in_bands(unsigned tile, unsigned down, unsigned across) {
   constexpr unsigned kBand = 8;
-  if (p.m <= C::kTokens) return {0, p.m, int(tile) * C::kColumns};
-  const unsigned down = ceil_div(p.m, C::kTokens), across = ceil_div(p.n, C::kColumns);
   const unsigned top = tile / (kBand * across) * kBand, height = min(kBand, down - top);
   const unsigned within = tile - top * across;
-  const int token = (top + within % height) * plan.tile_tokens;
-  return {token, min(plan.tile_tokens, p.m - token), int(within / height) * C::kColumns};
+  return {top + within % height, within / height};
+}
+
+template <class C>
+AWQ_DEVICE Placement place_tile(const Problem& p, const Plan& plan, const Route& route, unsigned tile) {
+  if constexpr (C::kRouted) return {0, route.tokens, route.column};
+  if (p.m <= C::kTokens) return {0, p.m, int(tile) * C::kColumns};
+  const auto [row, column] = in_bands(tile, ceil_div(p.m, C::kTokens), ceil_div(p.n, C::kColumns));
+  const int token = row * plan.tile_tokens;
+  return {token, min(plan.tile_tokens, p.m - token), int(column) * C::kColumns};
 }
 
 // The stages of K that this block's split covers. Plans never leave a split empty.
@@ -82,9 +102,5 @@ struct RingSlot {
     if (++index == stages) index = 0, parity ^= 1;
   }
 };
-
-// Through a shuffle, so that the compiler knows that the whole warp agrees on it.
-AWQ_DEVICE int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
-AWQ_DEVICE int lane_index() { return threadIdx.x % 32; }
 
 }  // namespace awq

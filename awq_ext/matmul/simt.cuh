@@ -3,7 +3,7 @@
 
 #include "layouts/column_reader.cuh"
 #include "matmul/launch.cuh"
-#include "matmul/output.cuh"
+#include "matmul/route.cuh"
 
 namespace awq {
 
@@ -14,21 +14,36 @@ template <class C>
 inline constexpr int kSimtThreads = C::kColumns / 8 * kSimtSlices;
 
 template <class C>
-__global__ __launch_bounds__(kSimtThreads<C>,
-                             C::kBlocksPerSm) void simt_kernel(const Matmul<typename C::Layout> matmul) {
+__global__ __launch_bounds__(kSimtThreads<C>, C::kBlocksPerSm) void simt_kernel(
+    const __grid_constant__ Matmul<typename C::Layout> matmul) {
   using T = typename C::Value;
-  using Reader = ColumnReader<typename C::Layout, typename C::Scale>;
+  using Reader = ColumnReader<typename C::Matrix, typename C::Scale>;
   constexpr int kOctets = C::kColumns / 8;
   const Problem& p = matmul.problem;
-  const Placement tile = place_tile<C>(p, matmul.plan, blockIdx.x);
+  __shared__ Octet slices[kSimtSlices][kOctets];
+  __shared__ Route route;
+  if constexpr (C::kRouted) {
+    static_assert(8 * sizeof(slices) >= kMostSlotsPerSweeper);
+    if (!Router<C>(matmul).enter(route, threadIdx.x < 32, slices)) return;
+    ptx::wait_for_all_copies();
+  }
+  const Placement tile = place_tile<C>(p, matmul.plan, route, blockIdx.x);
   const StageRange range = StageRange::of_block(p);
   const int octet = threadIdx.x % kOctets, slice = threadIdx.x / kOctets, column = tile.column + 8 * octet;
   const int length = (range.end - range.begin) * (kStageDepth / kSimtSlices);
   const int begin = range.begin * kStageDepth + slice * length,
             end = column < p.n ? min(p.k, begin + length) : 0;
-  const T* x = static_cast<const T*>(matmul.buffers.x) + tile.token * matmul.buffers.x_stride;
+  const T* x[C::kTokens];  // padding repeats the last token
+#pragma unroll
+  for (int token = 0; token < C::kTokens; ++token) {
+    const int used =
+        token < tile.tokens && (!C::kRouted || route.y_row[token] >= 0) ? token : tile.tokens - 1;
+    x[token] = static_cast<const T*>(matmul.buffers.x) +
+               (C::kRouted ? route.x_row[used] : tile.token + used) * matmul.buffers.x_stride;
+  }
 
-  Reader reader(matmul.weights, column / 8);
+  const auto& matrix = matrix_of<C>(matmul, route);
+  Reader reader(matrix, column / 8);
   Octet sums[C::kTokens] = {};
   for (int row = begin; row < end; row += kReaderRows) {
     const auto packed = reader.fetch(row);
@@ -38,22 +53,20 @@ __global__ __launch_bounds__(kSimtThreads<C>,
       const Octet weights = reader.decode(packed, row, i);
 #pragma unroll
       for (int token = 0; token < C::kTokens; ++token) {
-        const float value =
-            token < tile.tokens ? to_float(x[token * matmul.buffers.x_stride + row + i]) : 0.f;
+        const float value = to_float(x[token][row + i]);
 #pragma unroll
         for (int j = 0; j < 8; ++j) sums[token].value[j] += value * weights.value[j];
       }
     }
   }
 
-  __shared__ Octet slices[kSimtSlices][kOctets];
 #pragma unroll
   for (int token = 0; token < C::kTokens; ++token) {
     slices[slice][octet] = sums[token];
     __syncthreads();
     if (slice == 0) {
       for (int other = 1; other < kSimtSlices; ++other) sums[token] += slices[other][octet];
-      store_octet<T>(p, matmul.buffers, tile, token, 8 * octet, sums[token]);
+      store_in_tile<C>(matmul, route, tile, token, 8 * octet, sums[token]);
     }
     __syncthreads();
   }

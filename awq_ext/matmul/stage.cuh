@@ -3,12 +3,13 @@
 
 #include "layouts/weight_tile.cuh"
 #include "matmul/schedule.cuh"
+#include "ptx/async_copy.cuh"
 #include "ptx/mbarrier.cuh"
 
 namespace awq {
 
 template <class C>
-using Weights = WeightTile<typename C::Layout, C::kWarps>;
+using Weights = WeightTile<typename C::Matrix, C::kWarps>;
 
 template <class C>
 inline constexpr bool kCanScaleSums =
@@ -30,6 +31,7 @@ using Mode = DecodeMode<typename C::Value, typename C::Scale, kScaleWeights, kIn
 struct alignas(kBarrierBytes) Barriers {
   ptx::Barrier filled[kMaxStages], drained[kMaxStages], inbox;
   ptx::Barrier landed[kMaxStages];  // a step before `filled`, where x must be interleaved
+  Route route;                      // no barrier, but there is room for it here
 };
 
 template <class C>
@@ -57,6 +59,23 @@ struct SharedMemory {
             C::Layout::kFormat == Format::kExl2 ? plan.stage_bytes : C::kMostStageBytes};
   }
 };
+
+// Gathers x for the grouped product, by kThreads threads. Rows of padding keep whatever they held: tokens
+// never mix, and those are not stored.
+template <int kThreads, class C>
+AWQ_DEVICE void copy_routed_activations(Stage<C>& stage, const Matmul<typename C::Layout>& matmul,
+                                        const Route& route, int row, int thread) {
+  static_assert(!Weights<C>::kCanInterleave);
+  constexpr int kVectors = kStageDepth / 8;
+  const int vector = thread % kVectors, k = row + 8 * vector;
+  const auto* x = static_cast<const uint16_t*>(matmul.buffers.x) + k;
+#pragma unroll 2
+  for (int token = thread / kVectors; token < route.tokens; token += kThreads / kVectors) {
+    if (route.y_row[token] < 0) continue;
+    ptx::copy_async(&stage.x[vector / 8][token][swizzle<8>(token, vector % 8)],
+                    x + route.x_row[token] * matmul.buffers.x_stride, k < matmul.problem.k);
+  }
+}
 
 // One thread's share of the tile's sums, in the register order of mma and wgmma alike.
 template <class C>

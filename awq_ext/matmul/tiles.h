@@ -3,6 +3,7 @@
 
 #include "core/device.h"
 #include "layouts/format.h"
+#include "matmul/experts.h"
 
 namespace awq {
 
@@ -22,6 +23,11 @@ struct Tile {
   int tokens;
   int columns;
   int blocks_per_sm;  // that the register budget allows
+
+  // Whether it is also compiled for the grouped product.
+  constexpr bool can_route() const {
+    return loop == MainLoop::kSimt ? tokens > 1 : tokens == kExpertBlock || tokens == kMostRoutedTokens;
+  }
 
   constexpr int stage_bytes(Format format, int bits) const {
     return round_up(tokens * kStageDepth * 2 + weight_tile_bytes(format, columns, bits), 1024);

@@ -72,13 +72,13 @@ class Consumer {
         multiply_scaling_weights(sums);
       }
       if (const int next = number + gridDim.x; next < matmul_.plan.tiles) start_tile(next);
-      Epilogue<C>(matmul_, place(number), warp_, lane_).finish(sums, shared_);
+      Epilogue<C>(matmul_, shared_.barriers.route, place(number), warp_, lane_).finish(sums, shared_);
     }
   }
 
  private:
   AWQ_DEVICE Placement place(int number) const {
-    return place_tile<C>(matmul_.problem, matmul_.plan, number);
+    return place_tile<C>(matmul_.problem, matmul_.plan, shared_.barriers.route, number);
   }
 
   AWQ_DEVICE void start_tile(int number) {
@@ -195,7 +195,11 @@ __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) v
     Epilogue<C>::init_barrier(shared.barriers);
     ptx::publish_barriers();
   }
-  __syncthreads();
+  if constexpr (C::kRouted) {
+    if (!Producer<C>(matmul, shared).enter_route(maps, warp - C::kWarps)) return;
+  } else {
+    __syncthreads();
+  }
   if (warp >= C::kWarps) {
     if constexpr (Registers<C>::kShort) ptx::shrink_registers<Registers<C>::kProducer>();
     Producer<C>(matmul, shared).run(maps, warp - C::kWarps);
@@ -218,11 +222,17 @@ struct Launcher<MainLoop::kWgmma> {
   template <class C>
   static void launch(const Matmul<typename C::Layout>& matmul, const Device& device, Stream stream) {
     const Problem& p = matmul.problem;
-    // Rows of the stage past tile_tokens keep whatever they held. Tokens never mix, and those are not stored.
-    const TensorMaps<C> maps{
-        make_tensor_map(matmul.buffers.x,
-                        {{p.k, kPanelDepth}, {p.m, matmul.plan.tile_tokens, matmul.buffers.x_stride}}, true),
-        Weights<C>::make_maps(matmul.weights, groups_per_stage(p))};
+    TensorMaps<C> maps{};
+    if constexpr (C::kRouted) {
+      maps.weights = Weights<C>::make_maps(matmul.weights.stacked(p.experts), groups_per_stage(p));
+    } else {
+      maps.weights = Weights<C>::make_maps(matmul.weights, groups_per_stage(p));
+      // Rows of the stage past tile_tokens keep whatever they held. Tokens never mix, and those are not
+      // stored.
+      maps.x = make_tensor_map(matmul.buffers.x,
+                               {{p.k, kPanelDepth}, {p.m, matmul.plan.tile_tokens, matmul.buffers.x_stride}},
+                               true);
+    }
     launch_planned<wgmma_kernel<C>>(matmul.plan, C::kThreads + kWarpgroupThreads, device, stream, matmul,
                                     maps);
   }

@@ -53,4 +53,26 @@ AWQ_DEVICE void prefetch_to_l2(const void* pointer) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }
 
+// Both are multiples of 16. It does nothing before sm_90.
+AWQ_DEVICE void prefetch_to_l2(const void* pointer, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
+#endif
+}
+
+// Leaves L1 to the loads in flight.
+AWQ_DEVICE void load_once(uint32_t (&r)[4], const void* from) {
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "l"(from)
+               : "memory");
+}
+
+AWQ_DEVICE void load_once(uint32_t (&r)[2], const void* from) {
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0,%1}, [%2];"
+               : "=r"(r[0]), "=r"(r[1])
+               : "l"(from)
+               : "memory");
+}
+
 }  // namespace awq::ptx

@@ -11,4 +11,10 @@ AWQ_DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t set) {
   return result;
 }
 
+// One instruction. exp2f spends three more on subnormal results.
+AWQ_DEVICE float exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 }  // namespace awq::ptx

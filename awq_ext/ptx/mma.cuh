@@ -28,6 +28,12 @@ AWQ_DEVICE void store_matrices(uint4* row, const uint32_t (&r)[4]) {
                : "memory");
 }
 
+// Of an 8 x 8 matrix of 16-bit elements, of which a lane holds row lane / 4 and two columns.
+AWQ_DEVICE uint32_t transpose(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // c[16, 8] += a[16, 16] @ b[16, 8]; c is four registers.
 template <class T>
 AWQ_DEVICE void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

@@ -12,6 +12,7 @@ FOLDER = "awq_ext"
 COMMON = (
     "bindings/arguments.cpp",
     "bindings/module.cpp",
+    "bindings/staging.cpp",
     "bindings/torch_api.cpp",
     "core/device.cu",
 )
@@ -33,6 +34,22 @@ STEM_OF_LAYOUT = {
     "exl2": "exl2",
 }
 
+MAIN_LOOP_FILES = ("mma", "wgmma", "portable")
+EXPERTS = (
+    *(f"instances/awq_grouped_{loop}.cu" for loop in MAIN_LOOP_FILES),
+    "bindings/routing.cpp",
+    "ops/align.cu",
+    "ops/topk.cu",
+)
+ELEMENTWISE = ("bindings/elementwise.cpp", "ops/activation.cu", "ops/norm.cu", "ops/rotary.cu")
+ATTENTION = (
+    "attention/attention.cu",
+    "attention/copy_kv.cu",
+    "attention/plan.cpp",
+    "bindings/attention.cpp",
+    "bindings/copy_kv.cpp",
+)
+
 
 class Contents(NamedTuple):
     layouts: tuple[str, ...]
@@ -41,11 +58,11 @@ class Contents(NamedTuple):
 
 
 EXTENSIONS = {
-    "_awq_ext": Contents(("gemm", "gemv"), ("ops/read_floor.cu",)),
+    "_awq_ext": Contents(("gemm", "gemv"), (*EXPERTS, *ELEMENTWISE, "ops/read_floor.cu")),
     "_awq_v2_ext": Contents(("gemv_fast",), ("ops/regroup.cu",), oldest_capability=80),
     "_exl_ext": Contents(("gptq",)),
     "_exlv2_ext": Contents(("exl2",)),
-    "_awq_ft_ext": Contents(()),
+    "_awq_ft_ext": Contents((), ATTENTION),
 }
 
 
@@ -53,7 +70,7 @@ def sources(name: str) -> list[str]:
     contents = EXTENSIONS[name]
     stems = [STEM_OF_LAYOUT[layout] for layout in contents.layouts]
     return [
-        *(f"instances/{stem}_{loop}.cu" for stem in stems for loop in ("mma", "wgmma", "portable")),
+        *(f"instances/{stem}_{loop}.cu" for stem in stems for loop in MAIN_LOOP_FILES),
         *(f"bindings/{stem}.cpp" for stem in stems),
         f"bindings/extensions/{name.lstrip('_')}.cpp",
         *contents.other_sources,

@@ -14,8 +14,6 @@ from kernels_py._formats import fp8
 from kernels_py._native import extensions
 from kernels_py._ops.define import define
 
-FLOATS = FLOAT_DTYPES_AND_FP32
-
 
 def _check(keys: Tensor, values: Tensor, keys_out: Tensor, values_out: Tensor) -> None:
     others = {"values": values, "keys_out": keys_out, "values_out": values_out}

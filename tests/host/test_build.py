@@ -124,14 +124,15 @@ def test_versions():
     assert version.full_version(None, {}) == "0.1.0+cpu"
 
 
-def test_each_source_but_the_engines_is_compiled_into_one_extension():
+def test_each_source_but_the_shared_ones_is_compiled_into_one_extension():
     folder = ROOT / manifest.FOLDER
     on_disk = [
         path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.suffix in (".cu", ".cpp")
     ]
     copies = Counter(source for name in manifest.EXTENSIONS for source in manifest.sources(name))
-    assert copies == {source: 4 if source in manifest.ENGINE else 1 for source in on_disk}
-    assert not any(source.startswith("instances/") for source in manifest.ENGINE)
+    shared = dict.fromkeys(manifest.ENGINE, 4) | dict.fromkeys(manifest.COMMON, 5)
+    assert copies == dict.fromkeys(on_disk, 1) | shared
+    assert not any(source.startswith("instances/") for source in shared)
 
 
 def test_the_digest_follows_headers(tmp_path):

@@ -37,6 +37,10 @@ def architectures(extension):
     return extension.build_info()["architectures"].split(",")
 
 
+def has_layouts(extension):
+    return bool(EXTENSIONS[extension.__name__.rpartition(".")[2]].layouts)
+
+
 def test_was_built_from_this_checkout(extension):
     assert extension.build_info()["source_digest"] == source_digest(ROOT)
 
@@ -54,19 +58,22 @@ def test_v2_has_code_for_ampere_and_later_only_and_the_rest_for_every_card():
         name: architectures(each.require()) if each.is_built else [] for name, each in extensions.items()
     }
     assert built["_awq_v2_ext"] == [name for name in built["_awq_ext"] if not name.endswith("_75")]
-    assert built["_exl_ext"] == built["_exlv2_ext"] == built["_awq_ext"]
+    assert built["_exl_ext"] == built["_exlv2_ext"] == built["_awq_ft_ext"] == built["_awq_ext"]
 
 
 def test_no_kernel_spills_or_uses_local_memory(extension):
     kernels = re.findall(
         r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump(extension, "-res-usage")
     )
-    assert any("mma_kernel" in name for name, *_ in kernels)
+    main_kernel = "mma_kernel" if has_layouts(extension) else "attention_kernel"
+    assert any(main_kernel in name for name, *_ in kernels)
     assert [kernel for kernel in kernels if kernel[1:] != ("0", "0")] == []
 
 
 @pytest.fixture(scope="module")
 def wgmma_kernels(extension):
+    if not has_layouts(extension):
+        pytest.skip("has no matmul")
     if "sm_90a" not in architectures(extension):
         pytest.skip("not compiled for sm_90a")
     functions = cuobjdump(extension, "-sass", "-arch", "sm_90a").split("Function : ")

@@ -22,7 +22,5 @@ PyMethodDef own_methods[] = {{"read_floor", translating_errors<read_floor>, METH
 }  // namespace awq
 
 PyMODINIT_FUNC PyInit__awq_ext() {
-  PyObject* module = awq::create_module("_awq_ext");
-  if (module && PyModule_AddFunctions(module, awq::own_methods) < 0) Py_CLEAR(module);
-  return module;
+  return awq::create_module("_awq_ext", {awq::planner_methods, awq::own_methods});
 }

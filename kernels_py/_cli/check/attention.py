@@ -8,10 +8,9 @@ import torch
 
 import awq_ft_ext
 import kernels_py
-from kernels_py._arguments import name_of
+from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, name_of
 from kernels_py._bench import formulas
 from kernels_py._cli.check.cases import FLOAT32_ROUNDOFF, Case, rounded, roundoff
-from kernels_py._ops.copy_kv import FLOATS
 
 # The head size and the context. Each tensor-core kernel has one, and the portable kernel the last.
 SHAPES = ((64, 37), (128, 300), (256, 20), (40, 300))
@@ -20,7 +19,7 @@ BATCH, HEADS, KV_HEADS = 2, 6, 2
 
 def cases(device: torch.device) -> Iterator[Case]:
     generator = torch.Generator().manual_seed(0)
-    for dtype, (size, context) in itertools.product(FLOATS, SHAPES):
+    for dtype, (size, context) in itertools.product(FLOAT_DTYPES_AND_FP32, SHAPES):
         q = torch.randn(BATCH, HEADS, size, generator=generator).to(dtype)
         keys, values = torch.randn(2, BATCH, KV_HEADS, context, size, generator=generator).to(dtype)
         details = f"{name_of(dtype)}, head size {size}, context {context}"

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import torch
 
 import awq_ext
-from kernels_py._arguments import name_of
+from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, name_of
 from kernels_py._bench import formulas
 from kernels_py._cli.check.cases import FLOAT32_ROUNDOFF, Case, rounded
-from kernels_py._ops.copy_kv import FLOATS
 
 WIDTHS = (128, 42)  # whole 16-byte vectors, and not
 TOKENS, HEADS, KV_HEADS = 5, 4, 2
@@ -18,7 +17,7 @@ EPS = 1e-5
 
 def cases(device: torch.device) -> Iterator[Case]:
     generator = torch.Generator().manual_seed(0)
-    for dtype, width, make in itertools.product(FLOATS, WIDTHS, (_norm, _rotary, _activation)):
+    for dtype, width, make in itertools.product(FLOAT_DTYPES_AND_FP32, WIDTHS, (_norm, _rotary, _activation)):
         values = torch.randn(1, TOKENS, HEADS + KV_HEADS, width, generator=generator).to(dtype)
         yield make(f"{name_of(dtype)}, width {width}", values, device)
 

@@ -1,0 +1,130 @@
+// The CUDA side of kernels_py/_ops/norm.py, activation.py and rotary.py.
+#include "ops/elementwise.h"
+
+#include "bindings/arguments.h"
+#include "bindings/staging.h"
+
+namespace awq {
+namespace {
+
+int last_axis(const Tensor& tensor) { return int(tensor.dim()) - 1; }
+int64_t width_of(const Tensor& tensor) { return tensor.size(last_axis(tensor)); }
+
+// The leading axes as one.
+std::optional<Rows> as_rows(const Tensor& tensor) {
+  const auto stride = merged_stride(tensor, 0, last_axis(tensor));
+  if (!stride || !has_dense_rows(tensor)) return {};
+  return Rows{tensor.data_ptr(), *stride};
+}
+
+void rms_norm(const Tensor& x, const Tensor& weight, double eps, const Tensor& out) {
+  expect_on_device_of("x", x, {{"weight", weight}, {"out", out}});
+  expect_any_float("x", x);
+  if (x.dim() == 0) reject("x", "shape [..., C]", "[]");
+  expect_tensor("weight", weight, x.scalar_type(), {width_of(x)});
+  expect_tensor("out", out, x.scalar_type(), x.sizes());
+  if (x.numel() == 0) return;
+  const int width = checked_extent("C", width_of(x)), rows = checked_extent("rows", x.numel() / width);
+
+  const DType dtype = engine_dtype(x.scalar_type());
+  const int vector = 16 / element_bytes(dtype);
+  const auto is_usable = [&](const Tensor& tensor) {
+    const auto view = as_rows(tensor);
+    return view && (width % vector != 0 || (is_aligned(view->data) && view->stride % vector == 0));
+  };
+  const DeviceScope scope(x.get_device_index());
+  Staging staging(scope);
+  const Tensor target = staging.output(out, is_usable(out));
+  const bool is_in_place = x.data_ptr() == out.data_ptr() && x.strides().equals(out.strides());
+  const Tensor source = is_in_place ? target : staging.input(x, is_usable(x));
+  launch_rms_norm({*as_rows(source), *as_rows(target), staging.input(weight, is_usable(weight)).data_ptr(),
+                   rows, width, float(eps)},
+                  dtype, scope.device(), scope.stream());
+  staging.deliver();
+}
+
+void silu_and_mul(const Tensor& x, const Tensor& out) {
+  expect_same_device("out", out, "x", x);
+  expect_any_float("x", x);
+  if (x.dim() == 0 || width_of(x) % 2 != 0) reject("x", "shape [..., 2 * d]", to_string(x.sizes()));
+  std::vector<int64_t> sizes = x.sizes().vec();
+  sizes.back() /= 2;
+  expect_tensor("out", out, x.scalar_type(), sizes);
+  if (x.numel() == 0) return;
+  const int width = checked_extent("d", sizes.back()), rows = checked_extent("rows", out.numel() / width);
+
+  const DeviceScope scope(x.get_device_index());
+  Staging staging(scope);
+  const Tensor target = staging.output(out, as_rows(out).has_value());
+  const Tensor source = staging.input(x, as_rows(x).has_value());
+  launch_silu_and_mul({*as_rows(source), *as_rows(target), rows, width}, engine_dtype(x.scalar_type()),
+                      scope.device(), scope.stream());
+  staging.deliver();
+}
+
+// Returns how many leading axes count the tokens.
+int check_heads(const char* name, const Tensor& heads, int64_t tokens, int64_t head_size) {
+  int64_t leading = 1;
+  for (int axes = 0; axes < heads.dim(); leading *= heads.size(axes++)) {
+    if (leading == tokens && width_of(heads) % head_size == 0) return axes;
+  }
+  reject(name,
+         "leading axes of " + std::to_string(tokens) + " tokens, then whole heads of size " +
+             std::to_string(head_size),
+         "shape " + to_string(heads.sizes()));
+}
+
+std::optional<TokenHeads> as_heads(const Tensor& tensor, int token_axes, int tokens, int64_t head_size) {
+  if (tensor.numel() == 0) return TokenHeads{};
+  const auto token_stride = merged_stride(tensor, 0, token_axes);
+  std::optional<int64_t> head_stride;
+  if (width_of(tensor) == head_size) {
+    head_stride = merged_stride(tensor, token_axes, last_axis(tensor));
+  } else if (merged_stride(tensor, token_axes, int(tensor.dim()))) {
+    head_stride = head_size;
+  }
+  if (!token_stride || !head_stride || !has_dense_rows(tensor)) return {};
+  return TokenHeads{tensor.data_ptr(), *token_stride, *head_stride, int(tensor.numel() / tokens / head_size)};
+}
+
+void rotary_neox(const Tensor& positions, const Tensor& query, const Tensor& key, int64_t head_size,
+                 const Tensor& table) {
+  expect_on_device_of("query", query, {{"positions", positions}, {"key", key}, {"cos_sin_cache", table}});
+  expect_dtype("positions", positions, {ScalarType::Long});
+  expect_any_float("query", query);
+  expect_dtype("key", key, {query.scalar_type()});
+  expect_dtype("cos_sin_cache", table, {query.scalar_type()});
+  if (head_size < 1) reject("head_size", "1 or more", std::to_string(head_size));
+  if (table.dim() != 2 || table.size(1) % 2 != 0 || table.size(1) > head_size)
+    reject("cos_sin_cache", "shape [P, R] with R even and at most " + std::to_string(head_size),
+           to_string(table.sizes()));
+  const int tokens = checked_extent("T", positions.numel());
+  const int query_axes = check_heads("query", query, tokens, head_size);
+  const int key_axes = check_heads("key", key, tokens, head_size);
+  if (query.numel() > 0 && key.numel() > 0 && key.data_ptr() == query.data_ptr())
+    reject("key", "memory of its own", "that of query");
+  if (table.numel() == 0 || query.numel() + key.numel() == 0) return;
+  checked_extent("elements of a token", (query.numel() + key.numel()) / tokens);
+
+  const DeviceScope scope(query.get_device_index());
+  Staging staging(scope);
+  const auto stage = [&](const Tensor& heads, int axes) {
+    const bool is_usable = as_heads(heads, axes, tokens, head_size).has_value();
+    return *as_heads(staging.output(heads, is_usable), axes, tokens, head_size);
+  };
+  launch_rotary(
+      {stage(query, query_axes), stage(key, key_axes), staging.contiguous<int64_t>(positions),
+       *as_rows(staging.input(table, has_dense_rows(table))), table.size(0), tokens, int(table.size(1) / 2)},
+      engine_dtype(query.scalar_type()), scope.device(), scope.stream());
+  staging.deliver();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(awq_kernels, CUDA, library) {
+  library.impl("rms_norm", TORCH_BOX(&rms_norm));
+  library.impl("silu_and_mul", TORCH_BOX(&silu_and_mul));
+  library.impl("rotary_neox", TORCH_BOX(&rotary_neox));
+}
+
+}  // namespace awq

@@ -1,0 +1,68 @@
+// The CUDA side of kernels_py/_ops/routing.py.
+#include "ops/routing.h"
+
+#include "bindings/arguments.h"
+#include "bindings/staging.h"
+#include "matmul/experts.h"
+
+namespace awq {
+namespace {
+
+void topk_softmax(const Tensor& logits, const Tensor& weights, const Tensor& ids, const Tensor& indices) {
+  expect_on_device_of("gating_output", logits,
+                      {{"topk_weights", weights}, {"topk_ids", ids}, {"token_expert_indices", indices}});
+  expect_dtype("gating_output", logits, {ScalarType::Float});
+  if (logits.dim() != 2) reject("gating_output", "shape [T, E]", to_string(logits.sizes()));
+  const int tokens = checked_extent("T", logits.size(0)), experts = checked_extent("E", logits.size(1));
+  expect_dtype("topk_weights", weights, {ScalarType::Float});
+  if (weights.dim() != 2 || weights.size(0) != tokens || weights.size(1) > experts) {
+    reject("topk_weights",
+           "shape [" + std::to_string(tokens) + ", k] with k at most " + std::to_string(experts),
+           to_string(weights.sizes()));
+  }
+  expect_tensor("topk_ids", ids, ScalarType::Int, weights.sizes());
+  expect_tensor("token_expert_indices", indices, ScalarType::Int, weights.sizes());
+  if (checked_extent("T * k", weights.numel()) == 0) return;
+
+  const DeviceScope scope(logits.get_device_index());
+  Staging staging(scope);
+  launch_topk_softmax({staging.contiguous_output<float>(weights), staging.contiguous_output<int>(ids),
+                       staging.contiguous_output<int>(indices), staging.contiguous<float>(logits), tokens,
+                       experts, int(weights.size(1))},
+                      scope.device(), scope.stream());
+  staging.deliver();
+}
+
+void moe_align(const Tensor& ids, int64_t experts, int64_t block_size, const Tensor& sorted_slots,
+               const Tensor& block_experts, const Tensor& count) {
+  expect_on_device_of(
+      "topk_ids", ids,
+      {{"sorted_token_ids", sorted_slots}, {"expert_ids", block_experts}, {"num_tokens_post_pad", count}});
+  expect_dtype("topk_ids", ids, {ScalarType::Int, ScalarType::Long});
+  if (experts < 1 || experts > kMaxAlignedExperts)
+    reject("num_experts", "1 to " + std::to_string(kMaxAlignedExperts), std::to_string(experts));
+  if (block_size < 1) reject("block_size", "1 or more", std::to_string(block_size));
+  const int slots = checked_extent("T * k", ids.numel());
+  const int64_t blocks = most_expert_blocks(slots, experts, checked_extent("block_size", block_size));
+  expect_indices("sorted_token_ids", sorted_slots, checked_extent("padded slots", block_size * blocks));
+  expect_indices("expert_ids", block_experts, blocks);
+  expect_tensor("num_tokens_post_pad", count, ScalarType::Int, {1});
+
+  const DeviceScope scope(ids.get_device_index());
+  Staging staging(scope);
+  launch_align_slots(
+      {staging.contiguous_output<int>(sorted_slots), staging.contiguous_output<int>(block_experts),
+       staging.contiguous_output<int>(count), staging.contiguous(ids), ids.scalar_type() == ScalarType::Long,
+       slots, int(experts), int(block_size)},
+      scope.device(), scope.stream());
+  staging.deliver();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(awq_kernels, CUDA, library) {
+  library.impl("topk_softmax", TORCH_BOX(&topk_softmax));
+  library.impl("moe_align", TORCH_BOX(&moe_align));
+}
+
+}  // namespace awq

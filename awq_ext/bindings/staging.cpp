@@ -1,0 +1,61 @@
+#include "bindings/staging.h"
+
+#include <algorithm>
+
+namespace awq {
+namespace {
+
+struct Span {
+  uintptr_t begin, end;
+};
+
+Span span_of(const Tensor& tensor) {
+  if (tensor.numel() == 0) return {};
+  const Sizes sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t elements = 1;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) elements += (sizes[axis] - 1) * strides[axis];
+  const auto begin = reinterpret_cast<uintptr_t>(tensor.data_ptr());
+  return {begin, begin + elements * tensor.element_size()};
+}
+
+}  // namespace
+
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  const Span first = span_of(a), second = span_of(b);
+  return first.begin < second.end && second.begin < first.end;
+}
+
+std::optional<int64_t> merged_stride(const Tensor& tensor, int begin, int end) {
+  const Sizes sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t stride = 0, steps = 1;
+  for (int axis = end - 1; axis >= begin; --axis) {
+    if (sizes[axis] <= 1) continue;
+    if (steps == 1) stride = strides[axis];
+    if (strides[axis] != stride * steps) return {};
+    steps *= sizes[axis];
+  }
+  return stride;
+}
+
+Tensor Staging::output(const Tensor& tensor, bool is_usable) {
+  if (is_usable) return written_in_place_.emplace_back(tensor);
+  return deliveries_.emplace_back(tensor, copy_of(tensor)).second;
+}
+
+Tensor Staging::input(const Tensor& tensor, bool is_usable) {
+  const auto overlaps = [&](const Tensor& written) { return may_overlap(tensor, written); };
+  return is_usable && std::none_of(written_in_place_.begin(), written_in_place_.end(), overlaps)
+             ? tensor
+             : copy_of(tensor);
+}
+
+void Staging::deliver() {
+  for (auto& [to, from] : deliveries_) torch::stable::copy_(to, from);
+}
+
+Tensor Staging::copy_of(const Tensor& tensor) {
+  Tensor copy = scope_.empty(tensor.sizes(), tensor.scalar_type());
+  return copies_.emplace_back(torch::stable::copy_(copy, tensor));
+}
+
+}  // namespace awq

@@ -1,0 +1,61 @@
+// Kernels take few kinds of strides, and inputs that no output overlaps. Copies stand in for other tensors.
+#pragma once
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "bindings/torch_api.h"
+
+namespace awq {
+
+// Judged by the first and last bytes, so tensors that interleave count too.
+bool may_overlap(const Tensor& a, const Tensor& b);
+
+// The stride that steps through the axes [begin, end) as through one, if any does. For one element it is 0.
+std::optional<int64_t> merged_stride(const Tensor& tensor, int begin, int end);
+
+inline int64_t stride_of(const Tensor& tensor, int axis) { return *merged_stride(tensor, axis, axis + 1); }
+
+inline bool has_dense_rows(const Tensor& tensor) {
+  const int last = int(tensor.dim()) - 1;
+  return tensor.size(last) <= 1 || tensor.stride(last) == 1;
+}
+
+// For one call. It keeps its copies alive; they are contiguous and aligned. Stage outputs before inputs.
+class Staging {
+ public:
+  explicit Staging(const DeviceScope& scope) : scope_(scope) {}
+
+  // The tensor if it is usable, and otherwise a copy that `deliver` writes back.
+  Tensor output(const Tensor& tensor, bool is_usable);
+  // The tensor if it is usable and lies apart from the outputs, and otherwise a copy.
+  Tensor input(const Tensor& tensor, bool is_usable);
+  void deliver();
+
+  template <class T>
+  T* contiguous_output(const Tensor& tensor) {
+    return static_cast<T*>(output(tensor, tensor.is_contiguous()).data_ptr());
+  }
+
+  template <class T = void>
+  const T* contiguous(const Tensor& tensor) {
+    return static_cast<const T*>(input(tensor, tensor.is_contiguous()).data_ptr());
+  }
+
+  // Contiguous too.
+  template <class T = void>
+  const T* aligned(const Tensor& tensor) {
+    return static_cast<const T*>(
+        input(tensor, tensor.is_contiguous() && is_aligned(tensor.data_ptr())).data_ptr());
+  }
+
+ private:
+  Tensor copy_of(const Tensor& tensor);
+
+  const DeviceScope& scope_;
+  std::vector<Tensor> copies_, written_in_place_;
+  std::vector<std::pair<Tensor, Tensor>> deliveries_;  // to, from
+};
+
+}  // namespace awq

@@ -1,0 +1,133 @@
+// How a block of the grouped product finds its expert and its rows.
+//
+// Only the device knows the routing, so the grid has a tile for every block that the sorted list could have,
+// and tiles without work exit. A tile of several blocks' height joins those of one expert within an aligned
+// window; the first of them does the work.
+#pragma once
+
+#include "matmul/output.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/dependent_launch.cuh"
+
+namespace awq {
+
+template <class C>
+class Router {
+ public:
+  AWQ_DEVICE explicit Router(const Matmul<typename C::Layout>& matmul)
+      : matmul_(matmul), routing_(matmul.weights.routing) {
+    const unsigned across = ceil_div(matmul.problem.n, C::kColumns);
+    const auto [row, column] =
+        in_bands(min(blockIdx.x, matmul.plan.tiles - 1), matmul.plan.tiles / across, across);
+    first_ = blockIdx.x < matmul.plan.tiles ? row * kStride : routing_.length;
+    column_ = column * C::kColumns;
+  }
+
+  AWQ_DEVICE int column() const { return column_; }
+
+  // For prefetches alone, since the previous kernel may still be writing the routing. Negative if none.
+  AWQ_DEVICE int guess_expert() const {
+    if (first_ >= routing_.length) return -1;
+    ptx::prefetch_to_l2(routing_.slots + first_);
+    const int expert = __ldcg(routing_.experts + first_ / kExpertBlock), count = __ldcg(routing_.count);
+    return first_ < count && is_expert(expert) ? expert : -1;
+  }
+
+  // By the whole block, of which one warp `reads`. That warp must wait for its copies before the route's
+  // weights are used. Returns whether there is work.
+  AWQ_DEVICE bool enter(Route& route, bool reads, void* scratch) const {
+    ptx::wait_for_previous_kernel();
+    if (blockIdx.x >= matmul_.plan.tiles) {
+      if (blockIdx.y == 0 || !matmul_.plan.cluster) zero_unrouted_rows(static_cast<unsigned*>(scratch));
+      return false;
+    }
+    if (reads) read(route);
+    __syncthreads();
+    return route.tokens > 0;
+  }
+
+ private:
+  static_assert(C::kTokens <= kMostRoutedTokens);
+  static constexpr int kStride = C::kTokens < kExpertBlock ? C::kTokens : kExpertBlock;  // between tiles
+  static constexpr int kWindow = C::kTokens / kStride;                                   // in blocks
+
+  AWQ_DEVICE bool is_expert(int id) const { return unsigned(id) < matmul_.problem.experts; }
+  AWQ_DEVICE bool is_slot(int id) const { return unsigned(id) < matmul_.problem.m; }
+
+  AWQ_DEVICE int expert_of(int block) const {
+    return block * kExpertBlock < routing_.length ? routing_.experts[block] : -1;
+  }
+
+  // No address depends on another load.
+  AWQ_DEVICE void read(Route& route) const {
+    constexpr int kEach = ceil_div(C::kTokens, 32);
+    const int block = first_ / kExpertBlock, expert = expert_of(block), count = *routing_.count;
+    int slots[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int position = first_ + 32 * i + lane_index();
+      slots[i] = position < routing_.length ? routing_.slots[position] : -1;
+    }
+    const bool leads = block % kWindow == 0 || expert_of(block - 1) != expert;
+    int blocks = 1;
+#pragma unroll
+    for (int i = 1; i < kWindow; ++i)
+      blocks += (expert_of(block + i) == expert) & (blocks == i) & ((block + i) % kWindow != 0);
+    const int end = leads && is_expert(expert) ? min(count, first_ + blocks * kStride) : 0;
+
+    int tokens = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int token = 32 * i + lane_index(), slot = slots[i];
+      const bool is_used = first_ + token < end && is_slot(slot);
+      route.y_row[token] = is_used ? slot : -1;
+      if (!is_used) continue;
+      route.x_row[token] = unsigned(slot) / routing_.slots_per_x_row;
+      if (routing_.weights)
+        ptx::copy_word_async(&route.weight_bits[token],
+                             reinterpret_cast<const uint32_t*>(routing_.weights + slot), true);
+      tokens = token + 1;
+    }
+    tokens = max_over_lanes(tokens);
+    if (lane_index() == 0) route.expert = expert, route.column = column_, route.tokens = tokens;
+  }
+
+  // The blocks after the tiles, the *sweepers*, share out the slots and zero those that no tile will write.
+  // Clearing y beforehand would cost a launch.
+  AWQ_DEVICE void zero_unrouted_rows(unsigned* is_routed) const {
+    const Problem& p = matmul_.problem;
+    const int each = ceil_div<int>(p.m, gridDim.x - matmul_.plan.tiles);
+    const int begin = each * (blockIdx.x - matmul_.plan.tiles), slots = min(each, p.m - begin);
+    const int count = min(*routing_.count, routing_.length);
+    for (int word = threadIdx.x; 32 * word < slots; word += blockDim.x) is_routed[word] = 0;
+    __syncthreads();
+#pragma unroll 4
+    for (int position = threadIdx.x; position < count; position += blockDim.x) {
+      const int slot = routing_.slots[position], expert = routing_.experts[position / kExpertBlock];
+      if (is_expert(expert) && slot >= begin && slot < begin + slots)
+        atomicOr(is_routed + (slot - begin) / 32, 1u << (slot - begin) % 32);
+    }
+    __syncthreads();
+    for (int i = threadIdx.x / 32; i < slots; i += blockDim.x / 32) {
+      if (is_routed[i / 32] >> i % 32 & 1) continue;
+      for (int column = 8 * lane_index(); column < p.n; column += 8 * 32)
+        store_octet<typename C::Value>(p, matmul_.buffers, begin + i, column, {});
+    }
+  }
+
+  const Matmul<typename C::Layout>& matmul_;
+  const Routing& routing_;
+  int first_, column_;  // first_ is a position in the sorted list
+};
+
+// The matrix that a tile multiplies by.
+template <class C>
+AWQ_DEVICE decltype(auto) matrix_of(const Matmul<typename C::Layout>& matmul, const Route& route) {
+  if constexpr (C::kRouted) {
+    return matmul.weights.expert(route.expert);
+  } else {
+    return (matmul.weights);
+  }
+}
+
+}  // namespace awq
