@@ -57,8 +57,7 @@ Work expected_work(const Problem& p, const Plan& plan) {
   if (!p.experts) return {plan.tiles, plan.tile_tokens, 1};
   const Tile& tile = plan.tile();
   const double active = std::ceil(p.experts * (1 - std::pow(1 - 1.0 / p.experts, p.m))), slots = p.m / active;
-  const int stride = std::min(tile.tokens, kExpertBlock), window = tile.tokens / stride;
-  const double down = active * (std::max(1.0, slots / stride + 0.5) + window - 1) / window;
+  const double down = active * std::max(1.0, slots / tile.tokens + 0.5);
   return {int(down) * ceil_div(p.n, tile.columns), int(std::ceil(p.m / down)), int(active)};
 }
 

@@ -1,8 +1,8 @@
 // How a block of the grouped product finds its expert and its rows.
 //
 // Only the device knows the routing, so the grid has a tile for every block that the sorted list could have,
-// and tiles without work exit. A tile of several blocks' height joins those of one expert within an aligned
-// window; the first of them does the work.
+// and tiles without work exit. A tile of several blocks' height joins those of one expert, and the first of
+// them does the work.
 #pragma once
 
 #include "matmul/output.cuh"
@@ -49,13 +49,24 @@ class Router {
  private:
   static_assert(C::kTokens <= kMostRoutedTokens);
   static constexpr int kStride = C::kTokens < kExpertBlock ? C::kTokens : kExpertBlock;  // between tiles
-  static constexpr int kWindow = C::kTokens / kStride;                                   // in blocks
+  static constexpr int kMostJoined = C::kTokens / kStride;
 
   AWQ_DEVICE bool is_expert(int id) const { return unsigned(id) < matmul_.problem.experts; }
   AWQ_DEVICE bool is_slot(int id) const { return unsigned(id) < matmul_.problem.m; }
 
   AWQ_DEVICE int expert_of(int block) const {
     return block * kExpertBlock < routing_.length ? routing_.experts[block] : -1;
+  }
+
+  // Zero if an earlier tile takes this block. Lanes look at an aligned run of 32 blocks, and no tile leaves
+  // it.
+  AWQ_DEVICE int blocks_to_join(int block, int expert) const {
+    if constexpr (kMostJoined == 1) return 1;
+    const int place = block % 32;
+    const uint64_t others = __ballot_sync(kAllLanes, expert_of(block - place + lane_index()) != expert);
+    const uint64_t fenced = 1 | others << 1 | uint64_t{1} << 33;
+    const int before = __clzll(fenced << (63 - place)), from_here = __ffsll(fenced >> (place + 1)) - 1;
+    return before % kMostJoined == 0 ? min(from_here, kMostJoined) : 0;
   }
 
   // No address depends on another load.
@@ -68,12 +79,8 @@ class Router {
       const int position = first_ + 32 * i + lane_index();
       slots[i] = position < routing_.length ? routing_.slots[position] : -1;
     }
-    const bool leads = block % kWindow == 0 || expert_of(block - 1) != expert;
-    int blocks = 1;
-#pragma unroll
-    for (int i = 1; i < kWindow; ++i)
-      blocks += (expert_of(block + i) == expert) & (blocks == i) & ((block + i) % kWindow != 0);
-    const int end = leads && is_expert(expert) ? min(count, first_ + blocks * kStride) : 0;
+    const int blocks = blocks_to_join(block, expert);
+    const int end = is_expert(expert) ? min(count, first_ + blocks * kStride) : 0;
 
     int tokens = 0;
 #pragma unroll

@@ -24,9 +24,11 @@ struct Tile {
   int columns;
   int blocks_per_sm;  // that the register budget allows
 
-  // Whether it is also compiled for the grouped product.
+  // Whether it is also compiled for the grouped product. There, wgmma's 16 x 128 was never the fastest.
   constexpr bool can_route() const {
-    return loop == MainLoop::kSimt ? tokens > 1 : tokens == kExpertBlock || tokens == kMostRoutedTokens;
+    if (loop == MainLoop::kSimt) return tokens > 1;
+    return tokens == kMostRoutedTokens ||
+           (tokens == kExpertBlock && (loop == MainLoop::kMma || columns == 256));
   }
 
   constexpr int stage_bytes(Format format, int bits) const {

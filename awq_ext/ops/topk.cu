@@ -26,6 +26,15 @@ AWQ_DEVICE float logit_of(Rank rank) {
   return __int_as_float(ordered < 0 ? ordered & 0x7FFFFFFF : ~ordered);
 }
 
+AWQ_DEVICE Rank best_of_warp(Rank rank) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned high = __reduce_max_sync(kAllLanes, unsigned(rank >> 32));
+  return Rank{high} << 32 | __reduce_max_sync(kAllLanes, rank >> 32 == high ? unsigned(rank) : 0);
+#else
+  return max_over_lanes(rank);
+#endif
+}
+
 // A lane holds the ranks of its first kHeld experts, and reads any others again for every choice.
 template <int kHeld>
 __global__ __launch_bounds__(32 * kWarps) void topk_softmax_kernel(const TopK t) {
@@ -52,7 +61,7 @@ __global__ __launch_bounds__(32 * kWarps) void topk_softmax_kernel(const TopK t)
   const auto best_below = [&](Rank limit) {
     Rank best = 0;
     for_each_rank([&](Rank rank) { best = max(best, rank < limit ? rank : 0); });
-    return max_over_lanes(best);
+    return best_of_warp(best);
   };
 
   Rank chosen = best_below(~Rank{0});

@@ -84,6 +84,8 @@ def attention():
         if dtype != BF16:  # no address depends on which 16-bit type it is
             yield *step, None, None, context - 1, size // 4 * 2, 10000, heads != 9
             yield decode, q, keys, values, lengths if heads == 9 else None
+    for dtype, size in (FP16, 64), (FP16, 144), (FP32, 8):  # more blocks than SMs, so each has fewer warps
+        yield decode, normal(dtype, 40, 4, size), *(normal(dtype, 40, 4, 19, size) for _ in range(2))
     unaligned = (normal(FP16, 1, 2, 150, 64, offset=1) for _ in range(2))
     yield decode, normal(FP16, 1, 4, 64, offset=1), *unaligned
 
@@ -105,7 +107,7 @@ def elementwise():
         draw = functools.partial(normal, dtype, offset=offset)
         yield awq_ext.layernorm_forward_cuda, draw(1, 3, width), draw(width), draw(1, 3, width), 1e-5
         yield awq_ext.silu_and_mul, draw(3, width), draw(3, 2 * width)
-    for width in 1024, 2048, 4096, 8192, 16384:  # the norm holds more of a row in registers as it grows
+    for width in 1024, 2048, 4096, 8192, 16384:  # a row takes more warps as it grows
         x = normal(FP16, 1, 2, width)
         yield awq_ext.layernorm_forward_cuda, x, normal(FP16, width), torch.zeros_like(x), 1e-5
     positions = torch.tensor([[0, 10, -1, 11, 2**32 + 1, -(2**63), 2**63 - 1, 5]])

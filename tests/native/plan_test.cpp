@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "cards.h"
+
 using namespace awq;
 
 #define EXPECT(condition)                                                                                 \
@@ -15,30 +17,35 @@ using namespace awq;
 
 namespace {
 
-Device make_card(int arch, int sms, int kib_per_sm, int kib_per_block, int gb_per_s) {
-  Device card{0,       arch, arch == 90, arch >= 90, arch >= 90, sms, kib_per_sm * 1024, kib_per_block * 1024,
-              gb_per_s};
-  for (int blocks = 1; card.has_clusters && blocks <= kMaxBlocksPerSm; ++blocks) {
-    for (int size = 1; size <= kMaxClusterSize; ++size)
-      card.clusters[blocks][size] = sms / 16 * (16 * blocks / size);
-  }
-  return card;
-}
-
 MainLoop expected_loop(const Problem& p, const Device& card) {
   if ((p.group_size % 32 && p.group_size != p.k) || (p.dtype == DType::kBFloat16 && card.arch == 75))
     return MainLoop::kSimt;
   if (p.format == Format::kAwqGemv && p.k % 32) return MainLoop::kSimt;
-  return card.arch == 90 && p.n % 32 == 0 ? MainLoop::kWgmma : MainLoop::kMma;
+  return card.arch == 90 && p.n % 32 == 0 && (!p.experts || p.k % kStageDepth == 0) ? MainLoop::kWgmma
+                                                                                    : MainLoop::kMma;
 }
 
-void check_valid(const Plan& plan, const Problem& p, const Device& card) {
+void check_dense_grid(const Plan& plan, const Problem& p, const Device& card) {
   const Tile& tile = plan.tile();
   const int down = ceil_div(p.m, tile.tokens);
   EXPECT(plan.tile_tokens <= tile.tokens && down * plan.tile_tokens >= p.m &&
          (down - 1) * plan.tile_tokens < p.m);
   EXPECT(plan.tiles == down * ceil_div(p.n, tile.columns));
   EXPECT(plan.blocks == plan.tiles || (tile.loop == MainLoop::kWgmma && plan.splits == 1 && plan.blocks > 0));
+}
+
+// In the worst routing, every expert but the last has one slot, and so a block of its own.
+void check_grouped_grid(const Plan& plan, const Problem& p, const Device& card) {
+  const Tile& tile = plan.tile();
+  const int singles = std::min(p.m, p.experts) - 1, blocks = singles + ceil_div(p.m - singles, 16);
+  EXPECT(tile.can_route());
+  EXPECT(plan.tiles == blocks * ceil_div(16, tile.tokens) * ceil_div(p.n, tile.columns));
+  EXPECT(plan.blocks > plan.tiles && ceil_div(p.m, plan.blocks - plan.tiles) <= kMostSlotsPerSweeper);
+}
+
+void check_valid(const Plan& plan, const Problem& p, const Device& card) {
+  const Tile& tile = plan.tile();
+  (p.experts ? check_grouped_grid : check_dense_grid)(plan, p, card);
   EXPECT(plan.splits >= 1 && plan.splits <= ceil_div(p.k, kStageDepth));
   EXPECT(!plan.cluster || (card.arch >= 90 && plan.splits > 1 && plan.splits <= 8));
   EXPECT(!plan.starts_early || (card.arch >= 90 && plan.workspace_floats(p) == 0));
@@ -70,17 +77,13 @@ void check_choices(const Problem& p, const Device& card) {
 }  // namespace
 
 int main() {
-  const Device cards[] = {make_card(75, 40, 64, 64, 320),     make_card(80, 108, 164, 163, 2039),
-                          make_card(86, 82, 100, 99, 936),    make_card(89, 128, 100, 99, 1008),
-                          make_card(90, 132, 228, 227, 3352), make_card(100, 148, 228, 227, 7680),
-                          make_card(120, 170, 100, 99, 1792)};
   const int layers[][3] = {{4096, 4096, 128}, {4096, 28672, 128}, {18944, 3584, 32}, {576, 192, 64},
                            {1000, 8, 1000},   {96, 40, 16},       {1, 8, 1},         {14784, 8192, 64}};
   const std::pair<Format, int> formats[] = {
       {Format::kAwqGemm, 4}, {Format::kAwqGemv, 4}, {Format::kAwqGemvFast, 4}, {Format::kGptq, 4},
       {Format::kExl2, 2},    {Format::kExl2, 5},    {Format::kExl2, 8}};
   int problems = 0;
-  for (const Device& card : cards) {
+  for (const Device& card : kCards) {
     for (const auto& [k, n, group_size] : layers) {
       for (const int m : {1, 2, 8, 9, 17, 33, 64, 65, 100, 129, 329, 1024, 4097, 100000}) {
         for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
@@ -88,12 +91,17 @@ int main() {
             check_choices({m, k, n, group_size, dtype, DType::kFloat16, format, bits}, card);
             ++problems;
           }
+          for (const int experts : {1, 8, 512}) {
+            check_choices({m, k, n, group_size, dtype, DType::kFloat16, Format::kAwqGemm, 4, false, experts},
+                          card);
+            ++problems;
+          }
         }
       }
     }
   }
   std::printf("%d problems planned\n", problems);
-  for (const Device& card : cards) {
+  for (const Device& card : kCards) {
     try {
       require_capability("awq_v2_ext", 80, card.arch);
     } catch (const std::runtime_error& error) {

@@ -1,0 +1,87 @@
+// What one block attends to: a run of one sample's positions, in one KV head's cache.
+#pragma once
+
+#include "attention/attention.h"
+#include "core/elements.cuh"
+#include "core/warp.cuh"
+#include "ptx/async_copy.cuh"
+
+namespace awq {
+
+inline constexpr float kLog2E = 1.4426950408889634f;
+
+// The grid is (samples x KV heads x blocks per KV head, splits). Blocks that read the same cache are
+// neighbours.
+struct BlockHeads {
+  int sample, kv_head, first, count;
+
+  AWQ_DEVICE explicit BlockHeads(const Attention& a) {
+    const unsigned sharing = a.blocks_per_kv_head(), cache = blockIdx.x / sharing;
+    const int skipped = blockIdx.x % sharing * kHeadsPerBlock;
+    sample = cache / a.kv_heads, kv_head = cache % a.kv_heads;
+    first = kv_head * a.heads_per_kv_head() + skipped;
+    count = min(kHeadsPerBlock, a.heads_per_kv_head() - skipped);
+  }
+};
+
+// The cache-layout policy: how elements are stored, and where.
+template <class Stored>
+class HeadCache {
+ public:
+  AWQ_DEVICE HeadCache(const CacheLayout& layout, const BlockHeads& heads)
+      : layout_(layout),
+        base_(static_cast<Stored*>(layout.data) + heads.sample * layout.sample_stride +
+              heads.kv_head * layout.head_stride) {}
+
+  AWQ_DEVICE Stored* at(int position, unsigned element) const {
+    return base_ + position * layout_.position_stride +
+           element / kVectorWidth<Stored> * layout_.vector_stride + element % kVectorWidth<Stored>;
+  }
+
+  // By one warp, for caches aligned to 16 bytes whose positions follow each other.
+  AWQ_DEVICE void prefetch(int begin, int end, int head_size) const {
+    const int width = layout_.position_stride == kVectorWidth<Stored> ? kVectorWidth<Stored> : head_size;
+    if (const int element = lane_index() * width;
+        layout_.position_stride == width && element < head_size && begin < end)
+      ptx::prefetch_to_l2(at(begin, element), (end - begin) * width * sizeof(Stored));
+  }
+
+ private:
+  const CacheLayout& layout_;
+  Stored* base_;
+};
+
+// Softmax ignores order, so a ring is read straight through.
+struct Context {
+  int timestep;    // of a new token
+  int newest;      // the last token's position
+  int begin, end;  // this block's positions
+  int capacity;
+
+  static AWQ_DEVICE Context of_block(const Attention& a, int sample) {
+    constexpr unsigned kRun = 16;  // keeps splits on whole cache lines
+    const int given = a.lengths ? a.lengths[sample] : a.appends ? a.token.timestep : a.capacity;
+    const int length = given < 0 ? 0 : min(unsigned(given) + a.appends, unsigned(a.capacity));
+    const int each = kRun * ceil_div(ceil_div<unsigned>(length, kRun), gridDim.y);
+    const int begin = each * blockIdx.y;
+    return {given, a.appends && given >= a.capacity ? given % a.capacity : length - 1, begin,
+            min(length, begin + each), a.capacity};
+  }
+
+  AWQ_DEVICE bool holds(int position) const { return begin <= position && position < end; }
+
+  // Past the end a cache may hold NaN, which a weight of zero would not hide.
+  AWQ_DEVICE int readable(int position) const { return min(position, end - 1); }
+
+  // In powers of two, as are `scale` and `slope`.
+  AWQ_DEVICE float score(int position, float product, float scale, float slope) const {
+    const int age = newest - position + (position > newest ? capacity : 0);
+    return position < end ? fmaf(product, scale, -slope * age) : -INFINITY;
+  }
+};
+
+AWQ_DEVICE float slope_of(const Attention& a, const BlockHeads& heads, int head) {
+  return a.slopes && head < heads.count ? kLog2E * a.slopes[heads.first + head] : 0;
+}
+
+}  // namespace awq
