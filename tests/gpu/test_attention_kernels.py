@@ -7,7 +7,17 @@ import torch
 
 import awq_ft_ext
 import kernels_py
-from attention_cases import Fp8, Plain, Ring, each_cache, each_kernel, fp8_codes, fp8_values, same_bits
+from attention_cases import (
+    KERNELS,
+    Fp8,
+    Plain,
+    Ring,
+    each_cache,
+    each_kernel,
+    fp8_codes,
+    fp8_values,
+    same_bits,
+)
 from kernels_py._ops.copy_kv import copy_kv
 from support import FP16
 
@@ -38,6 +48,16 @@ def test_one_graph_serves_every_step(kind, dtype, size):
         case.verify(out, before, step)
         case.lengths += 1
         case.lengths[4] = step * 1237 % 5000
+
+
+@each_cache
+@pytest.mark.parametrize(("dtype", "size"), [*KERNELS.values(), (FP16, 256)], ids=str)
+def test_more_blocks_than_the_card_holds(kind, dtype, size):
+    """Blocks then have fewer warps, and a context is split or not by how full the last wave would be."""
+    sms = torch.cuda.get_device_properties(GPU).multi_processor_count
+    for batch in sms // 2 + 6, sms + 4, 2 * sms:
+        lengths = [2500 - 97 * sample % 2500 for sample in range(batch)]
+        kind(GPU, dtype, size=size, heads=(3, 1), room=2500, lengths=lengths, alibi=True).check()
 
 
 def assert_replays_match(chain, reset):
