@@ -1,5 +1,7 @@
 // A block's warps sweep its positions in turns, each with a softmax of its own. The block merges its warps,
 // and a second kernel merges the splits.
+#include <algorithm>
+
 #include "attention/mma_sweep.cuh"
 #include "attention/simt_sweep.cuh"
 #include "core/launch.cuh"
@@ -8,9 +10,10 @@
 namespace awq {
 namespace {
 
-constexpr int kCarveout = 40;  // the loads in flight need the rest of L1
+constexpr int kCarveoutBytes = 92 * 1024;  // enough for two blocks; the loads in flight need the rest of L1
 // In the second kernel, a warp takes 16 elements of a head, and its lanes every eighth split.
 constexpr int kElementsPerWarp = 16, kSplitLanes = 8;
+constexpr int kMostMergeThreads = 32 * kMaxHeadSize / kElementsPerWarp;
 
 AWQ_DEVICE float* record_of(const Attention& a, float* workspace, int64_t row, int splits, int split) {
   return workspace + (row * splits + split) * record_floats(a.head_size);
@@ -73,9 +76,8 @@ __global__ __maxnreg__(Sweep::kRegisters) void attention_kernel(const __grid_con
 }
 
 template <class T>
-__global__ __launch_bounds__(32 * kMaxHeadSize /
-                             kElementsPerWarp) void merge_splits_kernel(const __grid_constant__ Attention a,
-                                                                        float* workspace, int splits) {
+__global__ __launch_bounds__(kMostMergeThreads) void merge_splits_kernel(const __grid_constant__ Attention a,
+                                                                         float* workspace, int splits) {
   constexpr int kElementLanes = 32 / kSplitLanes, kAtOnce = 4;
   ptx::let_next_kernel_start();
   const int element = warp_index() * kElementsPerWarp + lane_index() % kElementLanes * 4;
@@ -103,7 +105,7 @@ void launch_sweep(const Attention& a, const AttentionPlan& plan, float* workspac
                   Stream stream) {
   LaunchShape shape{dim3(a.blocks_per_split(), plan.splits), 32 * plan.warps, plan.record_bytes()};
   shape.starts_early = device.has_dependent_launch;
-  shape.carveout = kCarveout;
+  shape.carveout = std::min(100, 100 * kCarveoutBytes / device.shared_bytes_per_sm);
   launch<attention_kernel<Sweep>>(shape, device, stream, a, workspace, plan.is_one_wave);
   if (!workspace) return;
   shape.grid = dim3(a.batch * a.heads);

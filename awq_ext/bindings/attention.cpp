@@ -115,8 +115,10 @@ void check_rotation(int64_t size, double base, int64_t head_size) {
   if (size % 2 != 0 || size < 0 || size > head_size)
     reject("rotary_embedding_dim", "an even number from 0 to " + std::to_string(head_size),
            std::to_string(size));
-  if (size > 0 && !(base > 0))
-    reject("rotary_base", "a positive number", (std::ostringstream() << base).str());
+  if (size == 0 || (base > 0 && std::isfinite(base))) return;
+  std::ostringstream got;
+  got << base;
+  reject("rotary_base", "a finite positive number", got.str());
 }
 
 Tensor single_query_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& k_cache,

@@ -1,4 +1,4 @@
-// The CUDA side of the op on the GPTQ layout. Its schema is in kernels_py/_ops.py.
+// The CUDA side of the op on the GPTQ layout. Its schema is in kernels_py/_ops/matmul.py.
 #include "layouts/gptq.h"
 
 #include <algorithm>

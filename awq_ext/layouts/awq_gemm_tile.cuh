@@ -111,7 +111,7 @@ struct WeightTile<AwqGemm, kWarps> : TileDefaults {
     Octet octet;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      const float theirs = __shfl_xor_sync(0xffffffff, odd ? sums[slot][0] : sums[slot][1], 4);
+      const float theirs = __shfl_xor_sync(kAllLanes, odd ? sums[slot][0] : sums[slot][1], 4);
       octet.value[2 * slot] = odd ? theirs : sums[slot][0];
       octet.value[2 * slot + 1] = odd ? sums[slot][1] : theirs;
     }

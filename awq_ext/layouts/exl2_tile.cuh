@@ -50,13 +50,13 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
         first_ = stage;
         held_ = w.chunks[kChunksPerStage * min(stage + threadIdx.x % 32, w.k / kStageDepth - 1) + chunk_];
       }
-      const auto field = [&](int value) { return __shfl_sync(0xffffffff, value, stage - first_); };
+      const auto field = [&](int value) { return __shfl_sync(kAllLanes, value, stage - first_); };
       return {int(stage),        chunk_,       field(held_.first_row), field(held_.group),
               field(held_.bits), corner.column};
     }
 
    private:
-    int chunk_ = __shfl_sync(0xffffffff, threadIdx.x / 32 % kChunksPerStage, 0);
+    int chunk_ = __shfl_sync(kAllLanes, threadIdx.x / 32 % kChunksPerStage, 0);
     unsigned first_ = 1u << 31;
     Exl2::Chunk held_;
   };
@@ -124,7 +124,7 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
       use(Exl2Decoder<WeightTile, typename Mode::Value, decltype(bits)::value, Mode::kScaleWeights>(*this,
                                                                                                     cursor));
     };
-    const int bits = __shfl_sync(0xffffffff, chunks[0].bits, 0);  // so that the compiler sees no divergence
+    const int bits = __shfl_sync(kAllLanes, chunks[0].bits, 0);  // so that the compiler sees no divergence
     if (bits == 4) return as(Constant<4>{});
     if (bits == 3) return as(Constant<3>{});
     if (bits == 5) return as(Constant<5>{});

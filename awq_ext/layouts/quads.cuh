@@ -33,7 +33,7 @@ struct QuadColumns {
     Octet octet;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      const float theirs = __shfl_xor_sync(0xffffffff, odd ? sums[slot][0] : sums[slot][1], 8);
+      const float theirs = __shfl_xor_sync(kAllLanes, odd ? sums[slot][0] : sums[slot][1], 8);
       octet.value[slot] = odd ? theirs : sums[slot][0];
       octet.value[kSlots + slot] = odd ? sums[slot][1] : theirs;
     }

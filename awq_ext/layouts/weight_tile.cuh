@@ -7,6 +7,7 @@
 #pragma once
 
 #include "core/numeric.cuh"
+#include "core/warp.cuh"
 #include "layouts/format.h"
 
 namespace awq {
@@ -98,7 +99,7 @@ struct TileDefaults {
 };
 
 // Hides how a thread's value was derived, or ptxas would derive it again for every stage.
-AWQ_DEVICE int kept(int value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
+AWQ_DEVICE int kept(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 
 template <class T>
 AWQ_DEVICE const T& at_byte(const void* base, int offset) {

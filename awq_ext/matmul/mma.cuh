@@ -120,8 +120,10 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
       Epilogue<C>::init_barrier(shared.barriers);
       ptx::publish_barriers();  // the main loop's __syncthreads comes before any use
     }
-    for (int index = range.begin; index < min(range.end, range.begin + kPrefetchStages); ++index)
-      Weights<C>::prefetch(matrix, site(index));
+    if constexpr (!C::kRouted) {  // a Router has already waited
+      for (int index = range.begin; index < min(range.end, range.begin + kPrefetchStages); ++index)
+        Weights<C>::prefetch(matrix, site(index));
+    }
 #endif
     auto cursor = shared.cursor(warp, lane);
     cursor.start(matrix, tile.column, groups.first(range.begin));

@@ -1,4 +1,4 @@
-// The portable main loop: any shape and group size, fp32 arithmetic, no assumption about the warp's width.
+// The portable main loop: any shape and group size, fp32 arithmetic. Only its Router assumes 32 lanes.
 #pragma once
 
 #include "layouts/column_reader.cuh"

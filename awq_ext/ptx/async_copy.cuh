@@ -1,4 +1,5 @@
-// Per-thread copies from global to shared memory. Before sm_80 they are ordinary loads and stores.
+// Per-thread copies from global to shared memory, which before sm_80 are ordinary loads and stores; and
+// accesses that steer the caches.
 #pragma once
 
 #include "ptx/address.cuh"

@@ -5,7 +5,8 @@
 
 namespace awq::ptx {
 
-// Until this returns, a kernel may prefetch global memory but neither read nor write it.
+// Until this returns, a kernel may prefetch global memory but not write it, and what it reads there may
+// be stale.
 AWQ_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

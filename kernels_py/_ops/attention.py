@@ -1,5 +1,7 @@
 """Attention of one new token a sample, over either cache layout."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -81,8 +83,8 @@ def _single_query_output(
         reject("timestep", "0 to 2^31 - 1", timestep)
     if rotary_dim % 2 != 0 or not 0 <= rotary_dim <= size:
         reject("rotary_embedding_dim", f"an even number from 0 to {size}", rotary_dim)
-    if rotary_dim > 0 and not rotary_base > 0:
-        reject("rotary_base", "a positive number", f"{rotary_base:g}")
+    if rotary_dim > 0 and not 0 < rotary_base < math.inf:
+        reject("rotary_base", "a finite positive number", f"{rotary_base:g}")
     return q.new_empty(q.shape)
 
 

@@ -68,8 +68,8 @@ RING = [
     ({"lengths": None, "timestep": 2**31}, "timestep: expected 0 to 2^31 - 1, got 2147483648"),
     *(({"dim": dim}, f"{ROTARY_DIM}{dim}") for dim in (-2, 7, 66, 2**32)),
     *(
-        ({"base": base}, f"rotary_base: expected a positive number, got {base}")
-        for base in (0, -2.5, math.nan)
+        ({"base": base}, f"rotary_base: expected a finite positive number, got {base}")
+        for base in (0, -2.5, math.nan, math.inf)
     ),
 ]
 PLAIN = [
