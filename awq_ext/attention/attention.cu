@@ -54,9 +54,10 @@ __global__ __maxnreg__(Sweep::kRegisters) void attention_kernel(const __grid_con
     const BlockHeads heads(a);
     const int warp = warp_index();
 
+    if (warp == blockDim.x / 32 - 1 && is_one_wave)
+      Sweep::prefetch(a, heads, Context::of_block<true>(a, heads.sample));
     if (a.lengths) ptx::wait_for_previous_kernel();
     const Context context = Context::of_block(a, heads.sample);
-    if (warp == blockDim.x / 32 - 1 && is_one_wave) Sweep::prefetch(a, heads, context);
     Sweep sweep(a, heads, context, token, warp);
     TokenLoader<typename Sweep::Token> loader(a, heads, context);
     ptx::wait_for_previous_kernel();

@@ -58,9 +58,12 @@ struct Context {
   int begin, end;  // this block's positions
   int capacity;
 
+  // A guess may come before the previous kernel has written the lengths, so it must not leave them in L1.
+  template <bool kIsGuess = false>
   static AWQ_DEVICE Context of_block(const Attention& a, int sample) {
     constexpr unsigned kRun = 16;  // keeps splits on whole cache lines
-    const int given = a.lengths ? a.lengths[sample] : a.appends ? a.token.timestep : a.capacity;
+    int given = a.appends ? a.token.timestep : a.capacity;
+    if (a.lengths) given = kIsGuess ? __ldcg(a.lengths + sample) : a.lengths[sample];
     const int length = given < 0 ? 0 : min(unsigned(given) + a.appends, unsigned(a.capacity));
     const int each = kRun * ceil_div(ceil_div<unsigned>(length, kRun), gridDim.y);
     const int begin = each * blockIdx.y;

@@ -96,6 +96,27 @@ def test_a_step_waits_for_the_step_before(dtype, size, room):
 
 
 @each_kernel
+def test_lengths_are_read_after_the_kernel_that_writes_them(dtype, size):
+    """A block's early guess at them must steer only its prefetch."""
+    case = Plain(GPU, dtype, size=size, room=3000, batch=4, poisoned=False)
+    sources = torch.randint(3000, (8, 2, 1, 1, 1, 4), dtype=torch.int32, device=GPU)
+    lengths = torch.empty_like(sources[0])
+
+    def chain(between):
+        results = []
+        for source in sources:
+            copy_kv(*source.view(torch.float32), *lengths.view(torch.float32))
+            between()
+            results.append(
+                kernels_py.decode_attention(case.q, case.keys, case.values, lengths=lengths[0].flatten())
+            )
+            between()
+        return results
+
+    assert_replays_match(chain, lengths.zero_)
+
+
+@each_kernel
 @pytest.mark.parametrize("stored", [None, torch.uint8], ids=["plain", "fp8"])
 def test_attention_and_copies_wait_for_each_other(dtype, size, stored):
     """The cache is rewritten straight after each read, and its first row is the last result."""
