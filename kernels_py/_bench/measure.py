@@ -1,18 +1,24 @@
 """The benchmark's measurements, on the current GPU. Every time is in microseconds."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 
 import torch
 
 import awq_ext
 from kernels_py._bench import timing
 from kernels_py._bench.contenders import Contender, Layer
+from kernels_py._bench.samples import Matmul
 from kernels_py._native import extension_of_layout
+from kernels_py._plans import overriding
 
 # Far above rounding and far below a wrong layout: a contender past it is not computing this result.
 WRONG_ERROR = 0.02
 CHECKED_ROWS = 64
+RANKING_REST_SECONDS = 0.01
+REST_AFTER_RANKING_SECONDS = 0.3  # longer than usual, as the load before it was
 
 
 def require_close(got: torch.Tensor, expected: torch.Tensor, what: str) -> None:
@@ -23,20 +29,43 @@ def require_close(got: torch.Tensor, expected: torch.Tensor, what: str) -> None:
 
 def matmul_timer(contender: Contender, layer: Layer) -> Callable[[int], float | None]:
     """Prepares the weights, and returns what times M rows on them. That raises if a result is wrong."""
-    weights, bind, own_dense = contender.prepare(layer)
+    weights, bind, own_dense, schedules = contender.prepare(layer)
     dense = layer.dense if own_dense is None else own_dense
-    copies = timing.copies_past_l2(sum(tensor.nbytes for tensor in weights))
-    matmuls = [bind(*(tensor.clone() for tensor in weights)) for _ in range(copies)]
+    count = timing.copies_past_l2(sum(tensor.nbytes for tensor in weights))
+    copies = [[tensor.clone() for tensor in weights] for _ in range(count)]
+    default = [bind(*tensors) for tensors in copies]
+    forced = {name: [bind_schedule(*tensors) for tensors in copies] for name, bind_schedule in schedules}
 
     def measure(m: int) -> float | None:
         if m > contender.most_rows:
             return None
-        x = torch.randn(m, layer.k, dtype=contender.dtype, device="cuda")
+        x = torch.randn(m, layer.k, dtype=contender.dtype, device=layer.device)
         sample = slice(None, None, max(1, m // CHECKED_ROWS))
-        require_close(matmuls[-1](x)[sample], x[sample].float() @ dense, f"at M = {m}")
-        return timing.device_us([functools.partial(matmul, x) for matmul in matmuls])
+        expected = x[sample].float() @ dense
+
+        def checked_calls(matmuls: Sequence[Matmul]) -> list[timing.Call]:
+            require_close(matmuls[-1](x)[sample], expected, f"at M = {m}")
+            return [functools.partial(matmul, x) for matmul in matmuls]
+
+        with overriding(contender.override) if contender.override else contextlib.nullcontext():
+            candidates = [checked_calls(default)]
+            for name, matmuls in forced.items():
+                try:
+                    candidates.append(checked_calls(matmuls))
+                except RuntimeError as error:  # a gap for the whole cell would flatter us
+                    print(f"schedule {name} left out at {m}x{layer.k}x{layer.n}: {error!r}", file=sys.stderr)
+            return _fastest_us(candidates) if forced else timing.device_us(candidates[0])
 
     return measure
+
+
+def _fastest_us(candidates: Sequence[Sequence[timing.Call]]) -> float:
+    """Ranks them on half the copies with little rest, and times the winner in full."""
+
+    def rough_us(calls: Sequence[timing.Call]) -> float:
+        return timing.device_us(calls[: max(2, len(calls) // 2)], RANKING_REST_SECONDS)
+
+    return timing.device_us(min(candidates, key=rough_us), REST_AFTER_RANKING_SECONDS)
 
 
 def read_floor_us(nbytes: int) -> float:

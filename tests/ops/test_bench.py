@@ -1,5 +1,9 @@
 import itertools
 import re
+import subprocess
+import sys
+from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -8,9 +12,10 @@ from torch.nn.attention import SDPBackend
 import awq_ext
 import awq_ft_ext
 import kernels_py
-from kernels_py._bench import contenders, measure, mixture, samples, timing
+from kernels_py import _plans
+from kernels_py._bench import contenders, measure, mixture, peers, samples, timing
 from kernels_py._cli import build_parser
-from kernels_py._cli.bench import SUITES, attention, elementwise, experts, tables
+from kernels_py._cli.bench import SUITES, attention, elementwise, experts, summary, tables
 from support import BF16, FP16, relative_error
 
 CPU = torch.device("cpu")
@@ -32,12 +37,38 @@ def test_ratios_keep_gaps_too():
     assert tables.ratios({"a": [2.0, 4.0], "b": [2.1, None]}, ["b"], "a") == {"b": [1.05, None]}
 
 
+def test_the_best_peer_is_chosen_for_each_shape_and_then_summed():
+    ours = {"gemm fp16": [2.0, 2.0, 2.0], "gemm fp16 as Ampere": [4.0] * 3, "fp16 cuBLAS": [1.0] * 3}
+    shapes = [
+        ours | {"marlin": [3.0, 5.0, None], "humming": [4.0, None, None]},
+        ours | {"marlin": [9.0, 5.0, 1.0], "humming": [7.0, 1.0, 3.0]},
+    ]
+    shapes = [table | summary.best_peer(table) for table in shapes]
+    assert tables.add_tables(shapes)["best 4-bit peer"] == [10, 6, None]
+    assert summary.comparisons(shapes) == {
+        "best 4-bit peer / gemm fp16": [2.5, 1.5, None],
+        "gemm fp16 / fp16 cuBLAS": [2, 2, 2],
+        "marlin / gemm fp16 as Ampere": [1.5, 1.25, None],
+        "best 4-bit peer / gemm fp16, worst shape": [1.5, 0.5, 0.5],
+    }
+    assert summary.best_peer(ours) == {}
+
+
+def test_the_floor_is_memory_or_arithmetic_at_the_best_rate_of_any_shape():
+    shapes = [
+        {"read floor": [3.0, 3.0], "gemm fp16": [5.0, 40.0], "marlin": [None, 50.0]},
+        {"read floor": [7.0, 7.0], "gemm fp16": [9.0, 50.0], "marlin": [9.0, 40.0]},
+    ]
+    floor = summary.floor(shapes, [(1000, 1000), (1000, 2000)], [1, 1000])
+    assert floor == {"floor at 100 TFLOP/s": [3 + 7, 20 + 40]}
+
+
 @pytest.mark.parametrize("layout", samples.SAMPLES)
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 def test_what_bench_times_is_the_product_that_it_checks(device, layout, dtype):
     weights = samples.Weights(1024, 72, 128, torch.empty(0, device=device).device)
     for contender in contenders.ours(layout, dtype).values():
-        tensors, bind, dense = contender.prepare(weights)
+        tensors, bind, dense, _ = contender.prepare(weights)
         for m in 7, 9:
             x = torch.randn(m, 1024, device=device).to(contender.dtype)
             assert relative_error(bind(*tensors)(x), x.float() @ dense) < 0.01
@@ -52,12 +83,12 @@ def test_the_exl2_mix_averages_four_bits():
 
 @pytest.mark.gpu
 def test_bench_times_every_contender(cli):
-    status, out, _ = cli("bench", "--shapes", "4096x4096", "--rows", 1, "--peers")
+    status, out, _ = cli("bench", "--shapes", "4096x4096", "--rows", 1, "--peers", "--as-ampere")
     assert status == 0
-    times, ratios = (dict(re.findall(r"\| (.+?) +\| +([\d.]+) \|", part)) for part in out.split("ratio to"))
+    times, _, ratios = (dict(rows_of(part)) for part in re.split("ratios of|ratio to", out))
     rows = {f"{layout} fp16" for layout in samples.SAMPLES}
-    assert {"read floor", "gemm bf16", "fp16 cuBLAS", *rows} <= set(times)
-    assert all(0.5 < float(us) < 1000 for us in times.values())
+    assert {"read floor", "gemm bf16", "gemm fp16 as Ampere", "fp16 cuBLAS", *rows} <= set(times)
+    assert all(0.5 < us < 1000 for (us,) in times.values())
     assert set(ratios) == rows - {"gemm fp16"}
 
 
@@ -105,6 +136,146 @@ def run_on_cpu(small_problems, monkeypatch, capsys):
         return capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def run_matmul(run_on_cpu, monkeypatch):
+    monkeypatch.setattr(measure, "dequantize_and_copy_gb_per_s", lambda _: (1.0, 1.0))
+    monkeypatch.setattr(measure, "eager_host_us", lambda _: [1.0, 1.0])
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Card 9000")
+    small = ["--shapes", "256x64", "128x128", "--rows", "16", "1", "--layouts", "gemm"]
+    return lambda *options: run_on_cpu("matmul", *small, *map(str, options))
+
+
+@pytest.fixture
+def machete(monkeypatch):
+    """A stand-in whose schedule "wrong" is that. Lists the schedule and the weights' address of each call."""
+    calls = []
+
+    def mm(x, words, _type, _out_type, scales, offsets, size, _channel_scales, _token_scales, schedule):
+        calls.append((schedule, words.data_ptr()))
+        codes = torch.stack([words >> shift & 15 for shift in range(0, 32, 4)], 1).flatten(0, 1)
+        dense = codes * scales.float().repeat_interleave(size, 0) + offsets.repeat_interleave(size, 0)
+        return x.float() @ dense * (schedule != "wrong")
+
+    def prepack(words, *_):
+        assert words.stride(0) == 1
+        return words.contiguous()
+
+    ops = SimpleNamespace(
+        machete_mm=mm,
+        machete_prepack_B=prepack,
+        machete_supported_schedules=lambda *_: ["slow", "wrong", "fast"],
+    )
+    monkeypatch.setenv(peers.MACHETE_VARIABLE, "machete.so")
+    monkeypatch.setattr(torch.ops, "load_library", lambda _: None)
+    monkeypatch.setitem(vars(torch.ops), "gptqmodel_machete", ops)
+    return calls
+
+
+@pytest.mark.parametrize("winner", [None, "fast"])
+def test_only_the_fastest_right_schedule_is_timed_in_full(
+    machete, small_problems, monkeypatch, capsys, winner
+):
+    timed = []
+
+    def device_us(calls, *_):
+        for call in calls:
+            call()
+        schedule, _ = machete[-1]
+        timed.append((schedule, len(calls)))
+        return {winner: 2.0, "wrong": 1.0}.get(schedule, 3.0)
+
+    monkeypatch.setattr(timing, "device_us", device_us)
+    timer = measure.matmul_timer(peers.PEERS["machete"].contender, contenders.Layer(256, 64, 128, [4], CPU))
+    assert timer(4) == 2
+    assert timed == [(None, 2), ("slow", 2), ("fast", 2), (winner, 3)]
+    assert len({address for _, address in machete}) == 3
+    assert "schedule wrong left out at 4x256x64" in capsys.readouterr().err
+
+
+def test_marlin_gets_scales_and_zero_points_in_its_own_order(monkeypatch):
+    monkeypatch.setenv(peers.MARLIN_VARIABLE, "marlin.so")
+    monkeypatch.setattr(torch.ops, "load_library", lambda _: None)
+    ops = SimpleNamespace(awq_marlin_repack=lambda qweight, *_: qweight)
+    monkeypatch.setitem(vars(torch.ops), "gptqmodel_marlin_fp16", ops)
+    layer = contenders.Layer(256, 128, 128, [1], CPU)
+    layer.zeros[1, 65::8] = torch.arange(8)
+    _, scales, qzeros = peers.PEERS["marlin"].contender.prepare(layer).weights
+    assert torch.equal(scales[1, 72:80], layer.scales[1, 65::8])
+    assert qzeros.shape == (2, 16)
+    assert qzeros[1, 9] == 0x75316420
+
+
+def test_a_peer_from_a_library_is_installed_once_its_variable_is_set(run_matmul, monkeypatch, tmp_path):
+    monkeypatch.delenv(peers.MARLIN_VARIABLE, raising=False)
+    with pytest.raises(ValueError, match="marlin is not installed: AWQ_KERNELS_BENCH_MARLIN does not name"):
+        run_matmul("--peers", "marlin")
+    monkeypatch.setenv(peers.MARLIN_VARIABLE, str(tmp_path / "absent.so"))
+    out, err = run_matmul("--peers", "marlin")
+    assert re.search(r"marlin +\| +- \| +- \|\n\| best 4-bit peer +\| +- \| +- \|", out)
+    assert re.search(r"marlin failed on 256x64: .*absent\.so.*No such file", err)
+
+
+@pytest.mark.parametrize("loop", [None, "mma"])
+def test_only_its_own_row_runs_as_ampere_and_it_keeps_the_main_loop(run_matmul, monkeypatch, loop):
+    overrides, gemm = [], awq_ext.gemm_forward_cuda
+
+    def recording(*arguments):
+        overrides.append(_plans._thread.override)
+        return gemm(*arguments)
+
+    monkeypatch.setattr(awq_ext, "gemm_forward_cuda", recording)
+    with kernels_py.force_main_loop(loop):
+        out, _ = run_matmul("--peers", "--as-ampere", *(["--main-loop", loop] if loop else []))
+    assert dict(rows_of(out))["gemm fp16 as Ampere"] == [8, 8]
+    # In each of four cells, four rows make one checked call and three timed ones.
+    assert overrides == ([_plans.Override(loop)] * 12 + [_plans.Override(loop, as_ampere=True)] * 4) * 4
+
+
+def test_the_chart_has_its_labels_as_text_and_is_the_same_every_time(run_matmul, machete, tmp_path):
+    paths = [tmp_path / name for name in ("first.svg", "second.svg", "third.PNG")]
+    for path in paths:
+        run_matmul("--peers", "machete", "--chart", path)
+    first, second, third = (path.read_bytes() for path in paths)
+    assert first == second
+    assert third.startswith(b"\x89PNG")
+    texts = [text.text for text in ElementTree.fromstring(first).iterfind(".//{*}text")]
+    assert {"4-bit matmul on Card 9000", "256x64 + 128x128, group 128, calls back to back", "16"} < set(texts)
+    assert texts[-4:] == ["autoawq-kernels", "machete", "fp16 cuBLAS", "floor at 0 TFLOP/s"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--chart time.gif", "ending in .svg or .png, got 'time.gif'"),
+        ("--chart absent/time.svg", "cannot write absent/time.svg: No such file"),
+        ("--chart folder.svg", "cannot write folder.svg: Is a directory"),
+        ("--chart time.svg --suite attention", "--suite leaves out"),
+        ("--chart time.svg --layouts gemv", "--layouts leaves out"),
+        ("--as-ampere --layouts gemv", "--layouts leaves out"),
+        ("--as-ampere --main-loop wgmma", "switches off the wgmma"),
+        ("--chart time.svg", "needs a CUDA GPU"),
+        ("--chart old.svg", "needs a CUDA GPU"),
+    ],
+)
+def test_a_refusal_comes_before_any_timing_and_changes_no_file(cli, monkeypatch, tmp_path, options, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder.svg").mkdir()
+    (tmp_path / "old.svg").write_text("kept")
+    status, out, err = cli("bench", "--device", "cpu", *options.split())
+    assert (status, out) == (1, "")
+    assert message in err
+    assert {path.name for path in tmp_path.iterdir()} == {"folder.svg", "old.svg"}
+    assert (tmp_path / "old.svg").read_text() == "kept"
+
+
+def test_without_matplotlib_the_command_loads_and_refuses_a_chart(tmp_path):
+    code = "import sys; sys.modules['matplotlib'] = None; from kernels_py._cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "bench", "--chart", tmp_path / "time.svg"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "--chart needs matplotlib: pip install 'autoawq-kernels[chart]'" in result.stderr
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

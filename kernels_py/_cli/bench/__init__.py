@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.chart and "matmul" not in arguments.suite:
+        raise ValueError("--chart draws the matmul suite, which --suite leaves out")
     # Each suite refuses bad options here, before any has spent time.
     reports = [SUITES[name].prepare(arguments) for name in dict.fromkeys(arguments.suite)]
     device = options.choose_device(arguments.device)

@@ -2,16 +2,28 @@
 
 import argparse
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import torch
 
 from kernels_py._arguments import resolve_group_size
 from kernels_py._bench import measure
-from kernels_py._bench.contenders import BASELINE, PEERS, Contender, Layer, label, ours
+from kernels_py._bench.contenders import (
+    BASELINE,
+    OURS_AS_AMPERE,
+    Contender,
+    Layer,
+    label,
+    ours,
+    ours_as_ampere,
+)
+from kernels_py._bench.peers import PEERS
 from kernels_py._bench.samples import SAMPLES
 from kernels_py._cli import availability, options
+from kernels_py._cli.bench import chart, summary
 from kernels_py._cli.bench.tables import Column, Table, add_tables, print_table, ratios
 
 LLAMA_3_8B_BLOCK = [(4096, 4096), (4096, 6144), (4096, 28672), (14336, 4096)]
@@ -30,12 +42,30 @@ def add_arguments(parser: options.Arguments) -> None:
     parser.add_argument("--rows", type=options.positive, nargs="+", default=ROWS, metavar="M")
     parser.add_argument("--peers", choices=PEERS, nargs="*", help="(default: all that are installed)")
     options.add_layouts(parser)
+    parser.add_argument(
+        "--as-ampere",
+        action="store_true",
+        help="add a row without wgmma, clusters or dependent launch, as on an A100",
+    )
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw the summed time against M, as .svg or .png"
+    )
 
 
 def prepare(arguments: argparse.Namespace) -> Callable[[torch.device], None]:
     layers = [(k, n, resolve_group_size(arguments.group_size, k)) for k, n in arguments.shapes]
-    rivals, dtype = BASELINE | _peers(arguments.peers), options.DTYPES[arguments.dtype]
-    return lambda _: _report(layers, arguments.rows, arguments.layouts, dtype, rivals)
+    others, dtype = BASELINE | _peers(arguments.peers), options.DTYPES[arguments.dtype]
+    if (arguments.as_ampere or arguments.chart) and "gemm" not in arguments.layouts:
+        raise ValueError("--as-ampere and --chart show the gemm layout, which --layouts leaves out")
+    if arguments.as_ampere:
+        if arguments.main_loop == "wgmma":
+            raise ValueError("--as-ampere switches off the wgmma that --main-loop forces")
+        others = {OURS_AS_AMPERE: ours_as_ampere(arguments.main_loop)} | others
+    if arguments.chart:
+        chart.require_writable(arguments.chart)
+    return functools.partial(
+        _report, layers, arguments.rows, arguments.layouts, dtype, others, arguments.chart
+    )
 
 
 def _report(
@@ -43,21 +73,28 @@ def _report(
     rows: Sequence[int],
     layouts: Sequence[str],
     dtype: torch.dtype,
-    rivals: dict[str, Contender],
+    others: dict[str, Contender],
+    chart_path: Path | None,
+    device: torch.device,
 ) -> None:
     tables = []
     for k, n, group_size in layers:
-        layer = Layer(k, n, group_size, rows)
-        tables.append(_report_layer(layer, _ours(layouts, dtype, layer) | rivals))
+        layer = Layer(k, n, group_size, rows, device)
+        tables.append(_report_layer(layer, _ours(layouts, dtype, layer) | others))
         if "gemm" in layouts:
             _report_dequantize_and_host(layer)
-    total = add_tables(tables)
+    total, shapes = add_tables(tables), [(k, n) for k, n, _ in layers]
+    floor = summary.floor(tables, shapes, rows)
     if len(tables) > 1:
-        print_table("sum of all shapes", _columns(rows), total)
-    others = [label(layout, dtype) for layout in layouts if layout != "gemm"]
-    if others and "gemm" in layouts:
+        print_table("sum of all shapes", _columns(rows), {**floor, **total})
+    if "gemm" not in layouts:
+        return
+    print_table("ratios of time", _columns(rows, digits=3), summary.comparisons(tables))
+    if other_layouts := [label(layout, dtype) for layout in layouts if layout != "gemm"]:
         base = label("gemm", dtype)
-        print_table(f"ratio to {base}", _columns(rows, digits=3), ratios(total, others, base))
+        print_table(f"ratio to {base}", _columns(rows, digits=3), ratios(total, other_layouts, base))
+    if chart_path:
+        chart.write(chart_path, torch.cuda.get_device_name(device), layers, rows, total, floor)
 
 
 def _columns(rows: Sequence[int], digits: int = 1) -> list[Column]:
@@ -80,10 +117,11 @@ def _ours(layouts: Sequence[str], dtype: torch.dtype, layer: Layer) -> dict[str,
 
 def _peers(names: Sequence[str] | None) -> dict[str, Contender]:
     if names is None:
-        return {name: peer for name, peer in PEERS.items() if peer.is_installed}
-    if missing := [name for name in names if not PEERS[name].is_installed]:
-        raise ValueError(f"--peers: {', '.join(missing)} is not installed")
-    return {name: PEERS[name] for name in names}
+        return {name: peer.contender for name, peer in PEERS.items() if not peer.why_missing()}
+    for name in names:
+        if reason := PEERS[name].why_missing():
+            raise ValueError(f"--peers: {name} is not installed: {reason}")
+    return {name: PEERS[name].contender for name in names}
 
 
 @contextlib.contextmanager
@@ -93,7 +131,9 @@ def _reporting_a_peers_failure(name: str, layer: Layer) -> Iterator[None]:
     except Exception as error:
         if name not in PEERS:
             raise RuntimeError(f"{name} on {layer.k}x{layer.n}: {error}") from error
-        print(f"{name} failed on {layer.k}x{layer.n}: {error!r}", file=sys.stderr)
+        # Only the cause says why a library would not load.
+        cause = f" from {error.__cause__!r}" if error.__cause__ else ""
+        print(f"{name} failed on {layer.k}x{layer.n}: {error!r}{cause}", file=sys.stderr)
 
 
 def _time_matmuls(layer: Layer, contenders: Mapping[str, Contender | None]) -> Table:
@@ -113,7 +153,8 @@ def _time_matmuls(layer: Layer, contenders: Mapping[str, Contender | None]) -> T
 
 def _report_layer(layer: Layer, contenders: Mapping[str, Contender | None]) -> Table:
     floor = [measure.read_floor_us(sum(tensor.nbytes for tensor in layer.packed))] * len(layer.rows)
-    table = {"read floor": floor, **_time_matmuls(layer, contenders)}
+    times = _time_matmuls(layer, contenders)
+    table = {summary.READ_FLOOR: floor, **times, **summary.best_peer(times)}
     print_table(f"{layer.k}x{layer.n}, group {layer.group_size}", _columns(layer.rows), table)
     return table
 
