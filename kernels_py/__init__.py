@@ -9,7 +9,9 @@ __all__ = [
     "QuantLinear",
     "convert",
     "decode_attention",
+    "find_solutions",
     "force_main_loop",
+    "force_solution",
     "pack",
     "pack_exl2",
     "quantize",
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from kernels_py._pack_exl2 import pack_exl2
     from kernels_py._plans import force_main_loop
     from kernels_py._quantize import quantize
+    from kernels_py._tuning.solutions import find_solutions, force_solution
 
 # Imported on first use, so that setup.py can read _build before torch or any extension exists.
 _HOMES = {
@@ -31,7 +34,9 @@ _HOMES = {
     "QuantLinear": "_layers.linear",
     "convert": "_convert",
     "decode_attention": "_attention",
+    "find_solutions": "_tuning.solutions",
     "force_main_loop": "_plans",
+    "force_solution": "_tuning.solutions",
     "pack": "_convert",
     "pack_exl2": "_pack_exl2",
     "quantize": "_quantize",

@@ -11,19 +11,29 @@ from kernels_py._arguments import reject
 from kernels_py._native import extension_of_layout
 
 MAIN_LOOPS = ("wgmma", "mma", "simt")
+PLANNERS_CHOICE = -1  # in place of an index into Problem.candidates()
 
 
 class Plan(NamedTuple):
     loop: str
     tokens: int
     columns: int
+    paired: bool  # two warps share each 32 columns
     splits: int
-    cluster: bool
+    cluster: int  # splits that meet in shared memory; 0 without clusters
+    only_last_wave: bool  # full waves of tiles run without the split
+
+    @property
+    def planes(self) -> int:
+        """Partial sums of each output. More than one meet in a workspace."""
+        return self.splits // max(self.cluster, 1)
 
     def __str__(self) -> str:
-        meeting = "a cluster" if self.cluster else "a workspace"
-        split = f", K split {self.splits} ways through {meeting}" if self.splits > 1 else ""
-        return f"{self.loop}, tiles of {self.tokens} x {self.columns}{split}"
+        """Tells apart any two plans of a problem."""
+        meetings = [f"clusters of {self.cluster}"] * (self.cluster > 1) + ["a workspace"] * (self.planes > 1)
+        split = f", K split {self.splits} ways through {' and '.join(meetings)}" if meetings else ""
+        tiles = f"{'paired ' * self.paired}tiles of {self.tokens} x {self.columns}"
+        return f"{self.loop}, {tiles}{split}{' in the last wave' * self.only_last_wave}"
 
 
 class Problem(NamedTuple):
@@ -58,11 +68,15 @@ class Problem(NamedTuple):
 
 class Override(NamedTuple):
     loop: str | None = None
-    candidate: int = -1  # an index into Problem.candidates()
+    candidate: int = PLANNERS_CHOICE
     as_ampere: bool = False  # no wgmma, clusters or dependent launch
 
 
 _thread = threading.local()
+
+
+def current_override() -> Override:
+    return getattr(_thread, "override", Override())
 
 
 @contextlib.contextmanager
@@ -73,7 +87,7 @@ def overriding(override: Override) -> Iterator[None]:
             if extension.module is not None:
                 extension.module.force(*value)
 
-    previous = getattr(_thread, "override", Override())
+    previous = current_override()
     apply(override)
     try:
         yield

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 from kernels_py._cli import main
 from kernels_py._native import extension_of_layout
+from kernels_py._tuning import advisor, table
 from support import NO_GPU_REASON, SMOLLM2
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -37,6 +39,30 @@ def lacks_ampere_code():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def using_table(path):
+    """In this process and its children."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(table.VARIABLE, str(path))
+        advisor.install()
+        yield path
+    advisor.install()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def untuned(tmp_path_factory):
+    """The developer's own table would change the plans under test."""
+    with using_table(tmp_path_factory.mktemp("untuned") / "absent.csv"):
+        yield
+
+
+@pytest.fixture
+def table_path(tmp_path):
+    """Of a tuning table that does not exist yet. After writing it, call advisor.install()."""
+    with using_table(tmp_path / "tables" / "tuning.csv") as path:
+        yield path
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

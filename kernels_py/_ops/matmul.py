@@ -23,6 +23,7 @@ from kernels_py._formats import exl2, gptq
 from kernels_py._formats.common import Slabs
 from kernels_py._native import extension_of_layout
 from kernels_py._ops.define import define
+from kernels_py._tuning import advisor
 
 
 def _multiplying_by(slabs: Callable[..., Slabs]) -> Callable[..., Tensor]:
@@ -159,3 +160,5 @@ exl2_gemm = define(
     _check_exl2,
     _fill_exl2,
 )
+
+advisor.install()

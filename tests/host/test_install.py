@@ -125,9 +125,15 @@ def test_the_signatures_of_attention():
     assert members == "append attend capacity keys length restore values"
 
 
+def test_the_signatures_of_solutions():
+    assert signature_of(kernels_py.find_solutions) == "(function, /, *args, **kwargs)"
+    assert signature_of(kernels_py.force_solution) == "(index)"
+
+
 def test_public_names():
     assert " ".join(kernels_py.__all__) == (
-        "KVCache QuantLinear convert decode_attention force_main_loop pack pack_exl2 quantize unpack"
+        "KVCache QuantLinear convert decode_attention find_solutions force_main_loop force_solution "
+        "pack pack_exl2 quantize unpack"
     )
     assert all(callable(getattr(kernels_py, name)) for name in kernels_py.__all__)
     assert not hasattr(kernels_py, "no_such_name")
