@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,7 @@ MOST_COPIES = 512
 SHORTEST_GRAPH_MS = 0.6  # makes the gap between two replays negligible
 BUDGET_MS = 30
 REST_SECONDS = 0.1  # a card under unbroken load lowers its clock
+RACE_LAPS = 5
 
 
 def copies_past_l2(nbytes: int) -> int:
@@ -34,6 +36,47 @@ def device_us(calls: Sequence[Call], rest_seconds: float = REST_SECONDS) -> floa
     time.sleep(rest_seconds)
     replays = min(41, max(5, round(BUDGET_MS / (replay_ms * rounds))))
     return statistics.median(_replay_ms(graph, replays)) * 1e3 / (rounds * len(calls))
+
+
+class Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    calls: int
+
+    def times_us(self, replays: int = 2) -> list[float]:
+        return [ms * 1e3 / self.calls for ms in _replay_ms(self.graph, replays)]
+
+
+class Recorder:
+    """Captures graphs by the hundred. torch.cuda.graph would empty the allocator's cache for each."""
+
+    def __init__(self) -> None:
+        # With one stream and one pool, every graph reuses the same memory for its outputs.
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._newest: torch.cuda.CUDAGraph | None = None  # a pool ends with the last graph that uses it
+
+    def record(self, calls: Sequence[Call]) -> Recording:
+        """Their kernels must have run before."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool=self._pool)
+            try:
+                for call in calls:
+                    call()
+            finally:
+                graph.capture_end()
+        self._newest = graph
+        return Recording(graph, len(calls))
+
+
+def race_us(recordings: Sequence[Recording]) -> list[float]:
+    """Each one's median time per call. They take turns, and after each rest another goes first."""
+    times: list[list[float]] = [[] for _ in recordings]
+    for lap in range(RACE_LAPS):
+        time.sleep(REST_SECONDS / RACE_LAPS)
+        for turn in range(len(recordings)):
+            index = (lap + turn) % len(recordings)
+            times[index] += recordings[index].times_us()
+    return [statistics.median(samples) for samples in times]
 
 
 def host_us(calls: Sequence[Call], burst: int = 100, bursts: int = 41) -> list[float]:

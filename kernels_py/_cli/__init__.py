@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from kernels_py import __version__
-from kernels_py._cli import bench, check, generate, info
+from kernels_py._cli import bench, check, generate, info, tune
 
-COMMANDS = {"info": info, "check": check, "generate": generate, "bench": bench}
+COMMANDS = {"info": info, "check": check, "generate": generate, "bench": bench, "tune": tune}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -10,8 +10,9 @@ import torch
 from kernels_py._arguments import resolve_group_size
 from kernels_py._bench.samples import SAMPLES, Gemm, Sample
 from kernels_py._cli import availability, options
-from kernels_py._native import Extension, extensions
+from kernels_py._native import Extension, extension_of_layout, extensions
 from kernels_py._plans import Problem
+from kernels_py._tuning import table
 
 ROWS = (1, 32, 1024)
 EXPERTS = 8
@@ -39,12 +40,16 @@ def run(arguments: argparse.Namespace) -> int:
     k, n = arguments.shape
     group_size = resolve_group_size(arguments.group_size, k)
     layer = Problem(device, 1, k, n, group_size)
-    for label, text in [*_installation(), *_layouts(arguments.layouts, layer), *_other_functions(layer)]:
+    for label, text in [
+        *_installation(device),
+        *_layouts(arguments.layouts, layer),
+        *_other_functions(layer),
+    ]:
         print(f"{label:<24} {text}".rstrip())
     return 0
 
 
-def _installation() -> Iterator[Line]:
+def _installation(device: torch.device) -> Iterator[Line]:
     yield "autoawq-kernels", importlib.metadata.version("autoawq-kernels")
     yield "python", platform.python_version()
     yield "torch", torch.__version__
@@ -54,7 +59,22 @@ def _installation() -> Iterator[Line]:
         yield "GPU", options.describe_device(torch.device("cuda", index))
     if not torch.cuda.is_available():
         yield "GPU", "none found" if torch.version.cuda else "none: this build of torch has no CUDA"
+    yield "tuning table", _tuning_table(device)
     yield "", ""
+
+
+def _tuning_table(device: torch.device) -> str:
+    path = table.location()
+    try:
+        rows = table.read(path)
+    except (ValueError, OSError) as error:
+        return f"will raise: {error}"
+    if not rows:
+        return f"none; `awq-kernels tune` writes {path}"
+    if device.type != "cuda" or extension_of_layout["gemm"].module is None:
+        return f"{path}: {len(rows)} rows, which only the GPU kernels use"
+    own = [row.target for row in rows].count(table.Target.of(device))
+    return f"{path}: {own} rows for this GPU and build, {len(rows) - own} ignored"
 
 
 def _labelled(label: str, texts: Iterable[str]) -> Iterator[Line]:

@@ -19,13 +19,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def any_shape(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"expected KxN, such as 4096x6144, got {text!r}")
+    return int(match[1]), int(match[2])
+
+
 def shape(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", text)
-    if not match or int(match[2]) % 8 != 0:
+    k, n = any_shape(text)
+    if n % 8 != 0:
         raise argparse.ArgumentTypeError(
             f"expected KxN with N a multiple of 8, such as 4096x6144, got {text!r}"
         )
-    return int(match[1]), int(match[2])
+    return k, n
 
 
 def add_device(parser: Arguments) -> None:
