@@ -15,7 +15,8 @@ import kernels_py
 from kernels_py import _plans
 from kernels_py._bench import contenders, measure, mixture, peers, samples, timing
 from kernels_py._cli import build_parser
-from kernels_py._cli.bench import SUITES, attention, elementwise, experts, summary, tables
+from kernels_py._cli.bench import SUITES, attention, describe_plans, elementwise, experts, summary, tables
+from kernels_py._tuning import saving, table
 from support import BF16, FP16, relative_error
 
 CPU = torch.device("cpu")
@@ -43,7 +44,7 @@ def test_the_best_peer_is_chosen_for_each_shape_and_then_summed():
         ours | {"marlin": [3.0, 5.0, None], "humming": [4.0, None, None]},
         ours | {"marlin": [9.0, 5.0, 1.0], "humming": [7.0, 1.0, 3.0]},
     ]
-    shapes = [table | summary.best_peer(table) for table in shapes]
+    shapes = [times | summary.best_peer(times) for times in shapes]
     assert tables.add_tables(shapes)["best 4-bit peer"] == [10, 6, None]
     assert summary.comparisons(shapes) == {
         "best 4-bit peer / gemm fp16": [2.5, 1.5, None],
@@ -222,7 +223,7 @@ def test_only_its_own_row_runs_as_ampere_and_it_keeps_the_main_loop(run_matmul, 
     overrides, gemm = [], awq_ext.gemm_forward_cuda
 
     def recording(*arguments):
-        overrides.append(_plans._thread.override)
+        overrides.append(_plans.current_override())
         return gemm(*arguments)
 
     monkeypatch.setattr(awq_ext, "gemm_forward_cuda", recording)
@@ -231,6 +232,18 @@ def test_only_its_own_row_runs_as_ampere_and_it_keeps_the_main_loop(run_matmul, 
     assert dict(rows_of(out))["gemm fp16 as Ampere"] == [8, 8]
     # In each of four cells, four rows make one checked call and three timed ones.
     assert overrides == ([_plans.Override(loop)] * 12 + [_plans.Override(loop, as_ampere=True)] * 4) * 4
+
+
+def test_the_header_says_whether_a_tuning_table_is_in_use(table_path, monkeypatch):
+    here = table.Target("Card 9000", "cuda13.0-abc")
+    layer = table.Layer.of(_plans.Problem(CPU, 1, 256, 64, 128))
+    monkeypatch.setattr(table.Target, "of", lambda _: here)
+    assert "no tuning table" in describe_plans(CPU, None)
+    saving.save(table_path, table.Row(here._replace(gpu="another"), layer, 1, "a plan", {}))
+    assert "no tuning table" in describe_plans(CPU, None)
+    saving.save(table_path, table.Row(here, layer, 1, "a plan", {}))
+    assert f"{table_path} is in use" in describe_plans(CPU, None)
+    assert "no tuning table" in describe_plans(CPU, "mma")
 
 
 def test_the_chart_has_its_labels_as_text_and_is_the_same_every_time(run_matmul, machete, tmp_path):

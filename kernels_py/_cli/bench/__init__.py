@@ -8,6 +8,7 @@ from kernels_py._cli import options
 from kernels_py._cli.bench import attention, elementwise, experts, matmul
 from kernels_py._native import extension_of_layout
 from kernels_py._plans import force_main_loop
+from kernels_py._tuning import table
 
 SUITES = {"matmul": matmul, "attention": attention, "experts": experts, "elementwise": elementwise}
 
@@ -38,7 +39,17 @@ def run(arguments: argparse.Namespace) -> int:
     toolkit = extension_of_layout["gemm"].require().build_info()["toolkit"]
     print(f"Microseconds per call on {options.describe_device(device)}")
     print(f"with torch {torch.__version__} and kernels compiled by CUDA {toolkit}.")
+    print(describe_plans(device, arguments.main_loop))
     with torch.cuda.device(device), force_main_loop(arguments.main_loop):
         for report in reports:
             report(device)
     return 0
+
+
+def describe_plans(device: torch.device, main_loop: str | None) -> str:
+    if main_loop:
+        return f"Default plans of the {main_loop} loop; no tuning table is in use."
+    path = table.location()
+    if any(row.target == table.Target.of(device) for row in table.read(path)):
+        return f"The tuning table {path} is in use, so these may not be the default plans."
+    return "Default plans; no tuning table is in use."
