@@ -1,15 +1,36 @@
 #include "bindings/planner.h"
 
 #include <array>
+#include <atomic>
 #include <map>
+#include <utility>
 
 namespace awq {
 namespace {
 
 constexpr size_t kMostRemembered = 4096;  // a server sees a new M with every prompt
 
+std::atomic<Advisor> advisor{nullptr};
+std::atomic<int> advisor_changes{0};
+
+thread_local int changes_seen = 0;
 thread_local Override forced;
 thread_local std::map<std::array<int, 11>, Plan> remembered;
+
+Plan decide(const Problem& p, const Device& device) {
+  int candidate = forced.candidate;
+  const bool is_free = candidate < 0 && !forced.loop && !forced.as_ampere;
+  if (const Advisor ask = advisor; ask && is_free && !p.n_is_padded) candidate = ask(p, device.index);
+  const Device card = forced.apply(device);
+  if (candidate < 0) return choose_plan(p, card, forced.loop);
+  const std::vector<Plan> plans = candidate_plans(p, card, forced.loop);
+  if (size_t(candidate) >= plans.size()) {
+    throw std::invalid_argument("solution " + std::to_string(candidate) +
+                                " was forced, but this problem has solutions 0 to " +
+                                std::to_string(plans.size() - 1));
+  }
+  return plans[candidate];
+}
 
 }  // namespace
 
@@ -20,15 +41,20 @@ void set_override(const Override& value) {
   remembered.clear();
 }
 
+void set_advisor(Advisor value) {
+  advisor = value;
+  ++advisor_changes;
+}
+
 Plan plan_for(const Problem& p, const Device& device) {
+  if (const int changes = advisor_changes; std::exchange(changes_seen, changes) != changes)
+    remembered.clear();
   const std::array<int, 11> key{
       p.m,           p.k,    p.n,           p.group_size, int(p.dtype), int(p.scale_dtype),
       int(p.format), p.bits, p.n_is_padded, p.experts,    device.index};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() >= kMostRemembered) remembered.clear();
-  const Device card = forced.apply(device);
-  const Plan plan = forced.candidate < 0 ? choose_plan(p, card, forced.loop)
-                                         : candidate_plans(p, card, forced.loop).at(forced.candidate);
+  const Plan plan = decide(p, device);
   return remembered[key] = plan;
 }
 

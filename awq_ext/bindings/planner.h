@@ -1,4 +1,5 @@
-// The plan for a call: the planner's choice, remembered, or what the calling thread has forced.
+// The plan for a call: what the calling thread has forced, or else the tuning table's or the planner's
+// choice.
 #pragma once
 
 #include "matmul/plan.h"
@@ -18,6 +19,12 @@ struct Override {
 
 const Override& current_override();
 void set_override(const Override& value);
+
+// Gives an index into candidate_plans, or -1 to let the planner choose. Each thread asks once per problem.
+using Advisor = int (*)(const Problem& problem, int device_index);
+
+// For all threads, which forget their plans.
+void set_advisor(Advisor advisor);
 
 Plan plan_for(const Problem& problem, const Device& device);
 

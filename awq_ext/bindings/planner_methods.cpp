@@ -1,5 +1,6 @@
 // What kernels_py/_plans.py asks of an extension that has a layout.
-#include <map>
+#include <algorithm>
+#include <utility>
 
 #include "bindings/module.h"
 #include "bindings/planner.h"
@@ -26,13 +27,17 @@ PyObject* force(PyObject* arguments) {
   return Py_BuildValue("");
 }
 
+// In the order of Format.
+constexpr const char* kLayouts[] = {"gemm", "gemv", "gemv_fast", "gptq", "exl2"};
+
+Format format_of(const std::string& layout) {
+  const auto found = std::find(std::begin(kLayouts), std::end(kLayouts), layout);
+  if (found == std::end(kLayouts)) throw std::invalid_argument("no layout is called " + layout);
+  return Format(found - kLayouts);
+}
+
 // (device index, m, k, n, group size, x is bf16, scales are bf16, layout, bits, experts)
 bool parse_problem(PyObject* arguments, int& index, Problem& p) {
-  static const std::map<std::string, Format> formats = {{"gemm", Format::kAwqGemm},
-                                                        {"gemv", Format::kAwqGemv},
-                                                        {"gemv_fast", Format::kAwqGemvFast},
-                                                        {"gptq", Format::kGptq},
-                                                        {"exl2", Format::kExl2}};
   int x_bf16 = 0, scales_bf16 = 0;
   const char* layout = nullptr;
   if (!PyArg_ParseTuple(arguments, "iiiiippsii", &index, &p.m, &p.k, &p.n, &p.group_size, &x_bf16,
@@ -42,16 +47,17 @@ bool parse_problem(PyObject* arguments, int& index, Problem& p) {
     throw std::invalid_argument("sizes must be positive");
   p.n_is_padded = p.n % 8 != 0;
   p.n = round_up(p.n, 8);
-  p.format = formats.at(layout);
+  p.format = format_of(layout);
   p.dtype = x_bf16 ? DType::kBFloat16 : DType::kFloat16;
   p.scale_dtype = scales_bf16 ? DType::kBFloat16 : DType::kFloat16;
   return true;
 }
 
 PyObject* to_dict(const Plan& plan) {
-  return Py_BuildValue("{sssisisisN}", "loop", name_of(plan.tile().loop), "tokens", plan.tile().tokens,
-                       "columns", plan.tile().columns, "splits", plan.splits, "cluster",
-                       PyBool_FromLong(plan.cluster));
+  const Tile& tile = plan.tile();
+  return Py_BuildValue("{sssisisNsisisN}", "loop", name_of(tile.loop), "tokens", tile.tokens, "columns",
+                       tile.columns, "paired", PyBool_FromLong(tile.paired), "splits", plan.splits, "cluster",
+                       plan.cluster, "only_last_wave", PyBool_FromLong(plan.whole_tiles));
 }
 
 PyObject* chosen_plan(PyObject* arguments) {
@@ -84,10 +90,52 @@ PyObject* obstacles(PyObject* arguments) {
   return list;
 }
 
+PyObject* python_advisor = nullptr;  // guarded by the GIL
+
+// Clears the current Python error.
+std::string take_error_message() {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyObject* text = PyObject_Str(value);
+  const char* message = text ? PyUnicode_AsUTF8AndSize(text, nullptr) : nullptr;
+  const std::string result = message ? message : "the tuning table could not be read";
+  for (PyObject* object : {type, value, traceback, text}) Py_XDECREF(object);
+  PyErr_Clear();
+  return result;
+}
+
+// Ops run without the GIL.
+int ask_python(const Problem& p, int device_index) {
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* advisor = Py_NewRef(python_advisor);
+  PyObject* answer = PyObject_CallFunction(advisor, "iiiiiiisii", device_index, p.m, p.k, p.n, p.group_size,
+                                           p.dtype == DType::kBFloat16, p.scale_dtype == DType::kBFloat16,
+                                           kLayouts[int(p.format)], p.bits, p.experts);
+  const int candidate = answer ? int(PyLong_AsLong(answer)) : -1;
+  const auto error = PyErr_Occurred() ? std::optional(take_error_message()) : std::nullopt;
+  Py_XDECREF(answer);
+  Py_DECREF(advisor);
+  PyGILState_Release(state);
+  if (error) throw std::runtime_error(*error);
+  return candidate;
+}
+
+// Takes a function of parse_problem's arguments, or None.
+PyObject* advise(PyObject* arguments) {
+  PyObject* function;
+  if (!PyArg_ParseTuple(arguments, "O", &function)) return nullptr;
+  // With None, the old function stays: another thread may be waiting for the GIL to call it.
+  PyObject* replaced = function == Py_None ? nullptr : std::exchange(python_advisor, Py_NewRef(function));
+  set_advisor(function == Py_None ? nullptr : ask_python);
+  Py_XDECREF(replaced);
+  return Py_BuildValue("");
+}
+
 }  // namespace
 
 PyMethodDef planner_methods[] = {
     {"force", translating_errors<force>, METH_VARARGS, nullptr},
+    {"advise", translating_errors<advise>, METH_VARARGS, nullptr},
     {"chosen_plan", translating_errors<chosen_plan>, METH_VARARGS, nullptr},
     {"candidates", translating_errors<candidates>, METH_VARARGS, nullptr},
     {"obstacles", translating_errors<obstacles>, METH_VARARGS, nullptr},

@@ -13,7 +13,7 @@ struct LaunchShape {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
-  bool cluster = false;                           // of all the blocks along y
+  int cluster = 0;                                // blocks along y
   bool starts_early = false;                      // by programmatic dependent launch
   int carveout = cudaSharedmemCarveoutMaxShared;  // the percentage of L1 that goes to shared memory
 };
@@ -38,7 +38,7 @@ void launch(const LaunchShape& shape, const Device& device, Stream stream, const
   if (shape.cluster) {
     cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {1, shape.grid.y, 1};
+    cluster.val.clusterDim = {1, unsigned(shape.cluster), 1};
   }
   if (shape.starts_early) {
     cudaLaunchAttribute& early = attributes[config.numAttrs++];

@@ -105,21 +105,11 @@ struct WeightTile<AwqGemm, kWarps> : TileDefaults {
     return __byte_perm(word, 0, cursor.own_half);
   }
 
-  // Turns sums[slot][token parity] for eight tokens into whole octets; see octet_token and octet_column.
-  static AWQ_DEVICE Octet gather(const float (&sums)[kSlots][2], int lane) {
-    const bool odd = lane & 4;
-    Octet octet;
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const float theirs = __shfl_xor_sync(kAllLanes, odd ? sums[slot][0] : sums[slot][1], 4);
-      octet.value[2 * slot] = odd ? theirs : sums[slot][0];
-      octet.value[2 * slot + 1] = odd ? sums[slot][1] : theirs;
-    }
-    return octet;
+  static AWQ_DEVICE uint4 to_octet(const uint32_t (&slots)[kSlots], int /*lane*/) {
+    return {slots[0], slots[1], slots[2], slots[3]};
   }
 
-  static AWQ_DEVICE int octet_token(int lane) { return lane % 4 * 2 + lane / 4 % 2; }
-  static AWQ_DEVICE int octet_column(int lane) { return lane / 8 * 8; }
+  static AWQ_DEVICE int octet_column(int lane) { return lane % 4 * 8; }
 };
 
 }  // namespace awq

@@ -60,7 +60,12 @@ template <class Tile, class T, int kBits, bool kScaleWeights>
 class Exl2Decoder {
  public:
   AWQ_DEVICE Exl2Decoder(const Tile& tile, const typename Tile::Cursor& cursor)
-      : tile_(tile), cursor_(cursor) {}
+      : tile_(&tile), cursor_(cursor) {}
+
+  AWQ_DEVICE bool move_to(const Tile& tile) {
+    tile_ = &tile;
+    return tile.bits() == kBits;
+  }
 
   AWQ_DEVICE void enter(int group) {
     if constexpr (kScaleWeights) {
@@ -75,7 +80,7 @@ class Exl2Decoder {
     constexpr int kBegin = words_read(kBits, kRoom, kStep), kEnd = words_read(kBits, kRoom, kStep + 1);
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
-      const uint4 v = tile_.load_words(kBits, i, cursor_);
+      const uint4 v = tile_->load_words(kBits, i, cursor_);
       words_[0][i] = v.x, words_[1][i] = v.y, words_[2][i] = v.z, words_[3][i] = v.w;
     }
   }
@@ -92,7 +97,7 @@ class Exl2Decoder {
   }
 
   AWQ_DEVICE SlotFloats sum_scales(int /*group*/) const {
-    return tile_.load_scales(Fractions<T>::kFactor, cursor_);
+    return tile_->load_scales(Fractions<T>::kFactor, cursor_);
   }
 
  private:
@@ -125,7 +130,7 @@ class Exl2Decoder {
     return codes;
   }
 
-  const Tile& tile_;
+  const Tile* tile_;
   const typename Tile::Cursor& cursor_;
   uint32_t words_[kSlots][kBits];
   Scaler scalers_[kSlots];

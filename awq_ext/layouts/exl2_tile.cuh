@@ -118,13 +118,16 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
     ptx::prefetch_map(maps.chunks);
   }
 
+  // Through a shuffle, so that the compiler sees no divergence.
+  AWQ_DEVICE int bits() const { return __shfl_sync(kAllLanes, chunks[0].bits, 0); }
+
   template <class Mode, class Use>
   AWQ_DEVICE void with_decoder(const Cursor& cursor, Use use) const {
     const auto as = [&](auto bits) AWQ_INLINE {
       use(Exl2Decoder<WeightTile, typename Mode::Value, decltype(bits)::value, Mode::kScaleWeights>(*this,
                                                                                                     cursor));
     };
-    const int bits = __shfl_sync(kAllLanes, chunks[0].bits, 0);  // so that the compiler sees no divergence
+    const int bits = this->bits();
     if (bits == 4) return as(Constant<4>{});
     if (bits == 3) return as(Constant<3>{});
     if (bits == 5) return as(Constant<5>{});

@@ -10,6 +10,26 @@ struct ChunkWords {
   uint32_t word[4];
 };
 
+// The chunk being decoded. Under wgmma, shared memory is so busy that a load can take longer than a step, so
+// with registers to spare this holds the next chunk as well.
+template <bool kLooksAhead>
+class ChunkQueue {
+ public:
+  template <class Tile>
+  AWQ_DEVICE void load(const Tile& tile, int chunk, const typename Tile::Cursor& cursor) {
+    if (!kLooksAhead || chunk == 0) words_[0] = tile.load_chunk(chunk, cursor);
+    if (kLooksAhead && chunk + 1 < kChunksPerStage)
+      words_[(chunk + 1) % 2] = tile.load_chunk(chunk + 1, cursor);
+  }
+
+  AWQ_DEVICE uint32_t word(int chunk, int index) const {
+    return words_[kLooksAhead ? chunk % 2 : 0].word[index];
+  }
+
+ private:
+  ChunkWords words_[2];
+};
+
 // Where a thread finds the pair of codes of one slot in one *eighth*: eight of a chunk's rows.
 enum class Packing {
   kNibbleIsSlot,    // Tile::load_chunk gives a word for each eighth
@@ -23,14 +43,19 @@ template <class Mode, Packing kPacking, class Tile>
 class NibbleDecoder {
  public:
   AWQ_DEVICE NibbleDecoder(const Tile& tile, const typename Tile::Cursor& cursor)
-      : tile_(tile), cursor_(cursor) {}
+      : tile_(&tile), cursor_(cursor) {}
+
+  AWQ_DEVICE bool move_to(const Tile& tile) {
+    tile_ = &tile;
+    return true;
+  }
 
   AWQ_DEVICE void enter(int group) {
-    const uint32_t zeros = tile_.load_zeros(group, cursor_);
+    const uint32_t zeros = tile_->load_zeros(group, cursor_);
 #pragma unroll
     for (int i = 0; i < 2 * kSlots; ++i) zeros_[i / 2][i % 2] = Nibbles::zero(zeros, i / 2, places(i));
     if constexpr (Mode::kScaleWeights) {
-      const SlotPairs scales = tile_.load_scales(group, cursor_);
+      const SlotPairs scales = tile_->load_scales(group, cursor_);
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot)
         scalers_[slot] = Scaler<T, Scale>::template from<Nibbles::kFactor>(scales.slot[slot]);
@@ -40,9 +65,9 @@ class NibbleDecoder {
   AWQ_DEVICE void load(int step) {
     if (step % kStepsPerChunk != 0) return;
     if constexpr (kByBytes) {
-      tile_.load_whole_chunk(words_, step / kStepsPerChunk, cursor_);
+      tile_->load_whole_chunk(whole_chunk_, step / kStepsPerChunk, cursor_);
     } else {
-      words_[0] = tile_.load_chunk(step / kStepsPerChunk, cursor_);
+      chunks_.load(*tile_, step / kStepsPerChunk, cursor_);
     }
   }
 
@@ -52,8 +77,9 @@ class NibbleDecoder {
     for (int i = 0; i < 2 * kSlots; ++i) {
       const int slot = i / 2, eighth = step % kStepsPerChunk * 2 + i % 2;
       const int nibble = kPacking == Packing::kNibbleIsSlot ? slot : eighth;
-      const uint32_t word = kByBytes ? __byte_perm(words_[eighth].word[slot], 0, cursor_.lane % 4 * 0x1111)
-                                     : shift_nibbles(words_[0].word[slot + eighth - nibble], nibble);
+      const uint32_t word =
+          kByBytes ? __byte_perm(whole_chunk_[eighth].word[slot], 0, cursor_.lane % 4 * 0x1111)
+                   : shift_nibbles(chunks_.word(step / kStepsPerChunk, slot + eighth - nibble), nibble);
       uint32_t& pair = operands.at(slot, i % 2);
       pair = Nibbles::centre(word, places(nibble), zeros_[slot][nibble % 2]);
       if constexpr (Mode::kScaleWeights) pair = scalers_[slot](pair);
@@ -62,7 +88,7 @@ class NibbleDecoder {
   }
 
   AWQ_DEVICE SlotFloats sum_scales(int group) const {
-    const SlotPairs scales = tile_.load_scales(group, cursor_);
+    const SlotPairs scales = tile_->load_scales(group, cursor_);
     SlotFloats wide;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot)
@@ -82,9 +108,10 @@ class NibbleDecoder {
 
   static AWQ_DEVICE Places places(int nibble) { return kByBytes ? Places{0, 4} : nibble_places(nibble); }
 
-  const Tile& tile_;
+  const Tile* tile_;
   const typename Tile::Cursor& cursor_;
-  ChunkWords words_[4];
+  ChunkWords whole_chunk_[4];
+  ChunkQueue<Mode::kLooksAhead> chunks_;
   uint32_t zeros_[kSlots][2];
   Scaler<T, Scale> scalers_[kSlots];
 };

@@ -73,10 +73,16 @@ template <class Mode, class Tile>
 class OffsetDecoder {
  public:
   AWQ_DEVICE OffsetDecoder(const Tile& tile, const typename Tile::Cursor& cursor)
-      : tile_(tile), cursor_(cursor) {}
+      : tile_(&tile), cursor_(cursor) {}
+
+  AWQ_DEVICE bool move_to(const Tile& tile) {
+    tile_ = &tile;
+    return true;
+  }
 
   AWQ_DEVICE void enter(int group) {
-    const uint2 scales = cursor_.values(tile_.scales[group]), offsets = cursor_.values(tile_.offsets[group]);
+    const uint2 scales = cursor_.values(tile_->scales[group]),
+                offsets = cursor_.values(tile_->offsets[group]);
     if constexpr (Mode::kScaleWeights) {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot)
@@ -89,7 +95,7 @@ class OffsetDecoder {
   }
 
   AWQ_DEVICE void load(int step) {
-    if (step % kStepsPerChunk == 0) chunk_ = tile_.load_chunk(step / kStepsPerChunk, cursor_);
+    if (step % kStepsPerChunk == 0) chunks_.load(*tile_, step / kStepsPerChunk, cursor_);
   }
 
   AWQ_DEVICE Operands decode(int step) const {
@@ -97,11 +103,12 @@ class OffsetDecoder {
 #pragma unroll
     for (int i = 0; i < 2 * kSlots; ++i) {
       const int slot = i / 2, nibble = step % kStepsPerChunk * 2 + i % 2;
+      const uint32_t word = chunks_.word(step / kStepsPerChunk, slot);
       if constexpr (Mode::kScaleWeights) {
-        operands.at(slot, i % 2) = scalers_[slot](chunk_.word[slot], nibble);
+        operands.at(slot, i % 2) = scalers_[slot](word, nibble);
       } else {
         operands.at(slot, i % 2) =
-            Pair<Half>::fma(shift_nibbles(chunk_.word[slot], nibble) & nibble_places(nibble).spread(0xf),
+            Pair<Half>::fma(shift_nibbles(word, nibble) & nibble_places(nibble).spread(0xf),
                             each_twice({low_.scales[nibble % 2], high_.scales[nibble % 2]}).slot[slot],
                             each_twice({low_.offsets, high_.offsets}).slot[slot]);
       }
@@ -119,9 +126,9 @@ class OffsetDecoder {
  private:
   using Scaler = OffsetScaler<typename Mode::Value, typename Mode::Scale>;
 
-  const Tile& tile_;
+  const Tile* tile_;
   const typename Tile::Cursor& cursor_;
-  ChunkWords chunk_;
+  ChunkQueue<Mode::kLooksAhead> chunks_;
   Scaler scalers_[kSlots];
   NormalizedScalers low_, high_;
   uint32_t power_bytes_;  // the upper byte of each slot's power, which saves the 32-token tile a register

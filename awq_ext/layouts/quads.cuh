@@ -27,21 +27,21 @@ AWQ_DEVICE SlotPairs each_twice(uint2 v) {
 }
 
 struct QuadColumns {
-  // Turns sums[slot][token parity] for eight tokens into whole octets; see octet_token and octet_column.
-  static AWQ_DEVICE Octet gather(const float (&sums)[kSlots][2], int lane) {
-    const bool odd = lane & 8;
-    Octet octet;
+  // A lane has quads lane % 4 and four on, and trades one with its neighbour.
+  static AWQ_DEVICE uint4 to_octet(const uint32_t (&slots)[kSlots], int lane) {
+    const bool odd = lane & 1;
+    const uint32_t own = odd ? 0x7632 : 0x5410, other = own ^ 0x2222;
+    uint32_t mine[2], theirs[2];
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const float theirs = __shfl_xor_sync(kAllLanes, odd ? sums[slot][0] : sums[slot][1], 8);
-      octet.value[slot] = odd ? theirs : sums[slot][0];
-      octet.value[kSlots + slot] = odd ? sums[slot][1] : theirs;
+    for (int i = 0; i < 2; ++i) {
+      mine[i] = __byte_perm(slots[2 * i], slots[2 * i + 1], own);
+      theirs[i] = __shfl_xor_sync(kAllLanes, __byte_perm(slots[2 * i], slots[2 * i + 1], other), 1);
     }
-    return octet;
+    return odd ? uint4{theirs[0], theirs[1], mine[0], mine[1]}
+               : uint4{mine[0], mine[1], theirs[0], theirs[1]};
   }
 
-  static AWQ_DEVICE int octet_token(int lane) { return lane % 4 * 2 + lane / 8 % 2; }
-  static AWQ_DEVICE int octet_column(int lane) { return spread(lane / 4) / 2 * 8; }
+  static AWQ_DEVICE int octet_column(int lane) { return lane % 2 * 16 + lane % 4 / 2 * 8; }
 };
 
 }  // namespace awq

@@ -3,7 +3,7 @@
 // They compute the transposed product: weights are the A operand and tokens the narrow side. A warp owns 32
 // columns, as two 16-row A operands. Each thread sees four of them, its *slots*: slots 0 and 1 are rows
 // lane / 4 and lane / 4 + 8 of the first operand, slots 2 and 3 the same rows of the second. Which column a
-// slot holds is the layout's choice; `gather` undoes it.
+// slot holds is the layout's choice; `to_octet` undoes it.
 #pragma once
 
 #include "core/numeric.cuh"
@@ -42,12 +42,14 @@ struct Corner {
 // What a main loop asks of a decoder. Scales go either to the weights, which are then exactly the dequantized
 // ones, or to each group's fp32 sums. That is cheaper while there are fewer sums than weights, but it takes a
 // second set of accumulators.
-template <class ValueType, class ScaleType, bool kScalesWeights, bool kXIsInterleaved>
+template <class ValueType, class ScaleType, bool kScalesWeights, bool kXIsInterleaved,
+          bool kHasSpareRegisters>
 struct DecodeMode {
   using Value = ValueType;
   using Scale = ScaleType;
   static constexpr bool kScaleWeights = kScalesWeights;
-  static constexpr bool kInterleaved = kXIsInterleaved;  // see matmul/interleave.cuh
+  static constexpr bool kInterleaved = kXIsInterleaved;    // see matmul/interleave.cuh
+  static constexpr bool kLooksAhead = kHasSpareRegisters;  // see ChunkQueue
 };
 
 // One stage of a block's packed weights in shared memory. Beside overriding TileDefaults, each has:
@@ -55,10 +57,12 @@ struct DecodeMode {
 //   copy, prefetch (w, site)                  by kCopyThreads threads
 //   make_maps; copy, prefetch (maps, site)    by the tensor memory accelerator
 //   with_decoder<Mode>(cursor, use)           calls use(decoder)
-//   gather, octet_token, octet_column         for the epilogue
+//   to_octet(slots, lane), octet_column       for the epilogue: from each slot's 16-bit results for operand
+//                                             rows 2 * (lane % 4) and the next, to eight columns in order
 //
 // A decoder has enter(group), then load(step) and decode(step) for the steps in order, and sum_scales(group).
-// Groups count from the stage's first.
+// Groups count from the stage's first. move_to(tile) turns it to another stage, and says whether it can read
+// that.
 template <class Layout, int kWarps>
 struct WeightTile;
 

@@ -44,7 +44,7 @@ constexpr double kBytesPerWeight = 0.4;  // under the true half, because the sof
 
 // How many tiles run at once with so many blocks on each SM.
 int capacity(const Plan& plan, const Device& device, int blocks_per_sm) {
-  return std::max(1, plan.cluster ? device.clusters[blocks_per_sm][plan.splits]
+  return std::max(1, plan.cluster ? device.clusters[blocks_per_sm][plan.cluster] / plan.planes()
                                   : blocks_per_sm * device.sms / plan.splits);
 }
 
@@ -65,6 +65,13 @@ Work expected_work(const Problem& p, const Plan& plan) {
 
 double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
   const Tile& tile = plan.tile();
+  if (plan.whole_tiles) {
+    Plan last = plan;
+    last.whole_tiles = 0;
+    Problem q = p;
+    q.n = 8;
+    return estimate_time(p, plan.of_whole_tiles(device), device) + estimate_time(q, last, device);
+  }
   const Work work = expected_work(p, plan);
   const StageTimes times = stage_times(tile.loop);
   const int depth = ceil_div(ceil_div(p.k, kStageDepth), plan.splits);

@@ -1,10 +1,11 @@
-// From the tensor cores' sums to y. The unit is a *patch*: eight tokens by one warp's 32 columns, which is
-// an octet for each lane.
+// From the tensor cores' sums to y. The unit is a *patch*: eight tokens by 32 columns, which leaves as an
+// octet from each lane.
 #pragma once
 
 #include "matmul/output.cuh"
 #include "matmul/stage.cuh"
 #include "ptx/cluster.cuh"
+#include "ptx/mma.cuh"
 
 namespace awq {
 
@@ -17,58 +18,118 @@ class Epilogue {
 
   static AWQ_DEVICE void init_barrier(Barriers& barriers) { barriers.inbox.init(C::kThreads); }
 
-  AWQ_DEVICE void finish(Sums<C>& sums, const SharedMemory<C>& shared) const {
+  AWQ_DEVICE void finish(const Sums<C>& sums, const SharedMemory<C>& shared) const {
 #if __CUDA_ARCH__ >= 900
-    if (matmul_.plan.cluster) return sum_over_cluster(sums, shared);
+    if (C::kPaired || matmul_.plan.cluster) return sum_over_cluster(sums, shared);
 #endif
-#pragma unroll
-    for (int block = 0; block < C::kTokens / 8; ++block) store(block, warp_, gather(sums, block));
+    if constexpr (!C::kPaired) {
+      has_workspace() ? store_all<true>(sums) : store_all<false>(sums);
+    }
   }
 
  private:
-  AWQ_DEVICE Octet gather(Sums<C>& sums, int block) const {
-    float patch[kSlots][2];
+  static constexpr int kBlocks = C::kTokens / 8, kAcross = C::kWarpsAcross;
+
+  AWQ_DEVICE bool has_workspace() const { return C::kHasWorkspacePath && matmul_.buffers.workspace; }
+
+  template <bool kToWorkspace>
+  AWQ_DEVICE void store_all(const Sums<C>& sums) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kSlots; ++i) patch[i / 2][i % 2] = sums.at(block, i / 2, i % 2);
-    return Weights<C>::gather(patch, lane_);
+    for (int block = 0; block < kBlocks; ++block)
+      store(kToWorkspace, blockIdx.y, block, warp_, sums.of_block(0, block), sums.of_block(1, block));
   }
 
-  AWQ_DEVICE int token(int block) const { return 8 * block + Weights<C>::octet_token(lane_); }
+  // Exact for every patch number.
+  struct Divisor {
+    unsigned value, reciprocal;
 
-  AWQ_DEVICE void store(int block, int warp, const Octet& octet) const {
-    const int column = warp * kWarpColumns + Weights<C>::octet_column(lane_);
-    store_in_tile<C>(matmul_, route_, tile_, token(block), column, octet);
+    AWQ_DEVICE explicit Divisor(int value) : value(value) {
+      reciprocal = unsigned(__fdividef(65536, value)) + 1;
+    }
+    AWQ_DEVICE int quotient(int patch) const { return patch * reciprocal >> 16; }
+    AWQ_DEVICE int remainder(int patch) const { return patch - quotient(patch) * value; }
+  };
+
+  // From each slot's two tokens to token lane / 4. Neighbouring lanes then fill whole sectors of y, which
+  // doubles the rate of the stores.
+  template <class Pack>
+  AWQ_DEVICE uint4 transposed(float4 low, float4 high, Pack pack) const {
+    return Weights<C>::to_octet({ptx::transpose(pack(low.x, low.y)), ptx::transpose(pack(low.z, low.w)),
+                                 ptx::transpose(pack(high.x, high.y)), ptx::transpose(pack(high.z, high.w))},
+                                lane_);
+  }
+
+  // The transposition moves 16 bits at a time.
+  AWQ_DEVICE Octet transposed_exactly(float4 low, float4 high) const {
+    const auto halves = [&](uint32_t bytes) {
+      return transposed(low, high, [=](float a, float b) {
+        return __byte_perm(__float_as_uint(a), __float_as_uint(b), bytes);
+      });
+    };
+    const uint4 lower = halves(0x5410), upper = halves(0x7632);
+    const auto join = [](uint32_t a, uint32_t b, uint32_t bytes) {
+      return __uint_as_float(__byte_perm(a, b, bytes));
+    };
+    return {{join(lower.x, upper.x, 0x5410), join(lower.x, upper.x, 0x7632), join(lower.y, upper.y, 0x5410),
+             join(lower.y, upper.y, 0x7632), join(lower.z, upper.z, 0x5410), join(lower.z, upper.z, 0x7632),
+             join(lower.w, upper.w, 0x5410), join(lower.w, upper.w, 0x7632)}};
+  }
+
+  // By a whole warp. `low` and `high` are the patch's two operands.
+  AWQ_DEVICE void store(bool to_workspace, int plane, int block, int across, float4 low, float4 high) const {
+    using T = typename C::Value;
+    const Problem& p = matmul_.problem;
+    if constexpr (C::kRouted) {
+      const int token = 8 * block + lane_ % 4 * 2;
+      const float even = token_weight<C>(matmul_, route_, token),
+                  odd = token_weight<C>(matmul_, route_, token + 1);
+      low = {low.x * even, low.y * odd, low.z * even, low.w * odd};
+      high = {high.x * even, high.y * odd, high.z * even, high.w * odd};
+    }
+    const int row = y_row<C>(route_, tile_, 8 * block + lane_ / 4);
+    const int column = tile_.column + across * kWarpColumns + Weights<C>::octet_column(lane_);
+    const bool is_inside = row >= 0 && column < p.n;
+    if (to_workspace) {
+      const Octet octet = transposed_exactly(low, high);
+      if (is_inside) store_in_plane(p, matmul_.buffers.workspace, plane, row, column, octet);
+    } else {
+      const uint4 octet = transposed(low, high, Pair<T>::round);
+      if (is_inside) store_in_y(p, matmul_.buffers.y, row, column, octet);
+    }
   }
 
   // Patches are dealt round the cluster. Every block sends each patch to its owner, who adds them in rank
   // order. Nobody reads remote memory, so a block may exit as soon as its own patches are done.
-  AWQ_DEVICE void sum_over_cluster(Sums<C>& sums, const SharedMemory<C>& shared) const {
-    const int splits = gridDim.y, rank = blockIdx.y, patches = ceil_div(tile_.tokens, 8) * C::kWarps;
-    const unsigned reciprocal = ceil_div(1u << 16, gridDim.y);  // exact for every patch number
+  AWQ_DEVICE void sum_over_cluster(const Sums<C>& sums, const SharedMemory<C>& shared) const {
+    const auto [rank, splits, plane] = ptx::cluster_place();
+    const int sent_tokens = round_up(tile_.tokens, 2);
+    const int blocks = kBlocks == 1 ? 1 : ceil_div(tile_.tokens, 8), patches = blocks * kAcross;
+    const Divisor by_splits(splits), by_blocks(blocks);
+    const int first_operand = C::kPaired ? warp_ / kAcross : 0, across = warp_ - first_operand * kAcross;
     auto* inbox = reinterpret_cast<float4(*)[2][32]>(shared.ring);
     ptx::Barrier& arrived = shared.barriers.inbox;
 
     int expected_tokens = 0;
 #pragma unroll 1
-    for (int patch = warp_ * splits + rank; patch < patches; patch += C::kWarps * splits) {
-      expected_tokens += min(8, tile_.tokens - patch / C::kWarps * 8);
-    }
+    for (int patch = warp_ * splits + rank; patch < patches; patch += C::kWarps * splits)
+      expected_tokens += min(8, sent_tokens - 8 * by_blocks.remainder(patch));
 
+    int owner = by_splits.remainder(across * blocks);
+    float4* place = &inbox[across * blocks - owner + rank][first_operand][lane_];
+    const int tokens_left = sent_tokens - lane_ % 4 * 2;
     ptx::cluster_rendezvous();  // the inbox reuses the stages, so everyone must be done with them
 #pragma unroll
-    for (int block = 0; block < C::kTokens / 8; ++block) {
-      const auto [v] = gather(sums, block);
-      if (token(block) >= tile_.tokens) continue;
-      const int patch = block * C::kWarps + warp_;
-      const int first = (patch * reciprocal >> 16) * splits, owner = patch - first;
-      auto& place = inbox[first + rank];
-      const float4 low{v[0], v[1], v[2], v[3]}, high{v[4], v[5], v[6], v[7]};
-      if (owner == rank) {
-        place[0][lane_] = low, place[1][lane_] = high;
-      } else {
-        ptx::send(owner, &place[0][lane_], low, arrived);
-        ptx::send(owner, &place[1][lane_], high, arrived);
+    for (int block = 0; block < kBlocks; ++block) {
+      if (8 * block >= tokens_left) break;
+#pragma unroll
+      for (int i = 0; i < C::kOperands; ++i) {
+        if (owner == rank) {
+          place[32 * i] = sums.of_block(i, block);
+        } else {
+          ptx::send(owner, place + 32 * i, sums.of_block(i, block), arrived);
+        }
       }
+      if (++owner == splits) owner = 0, place += splits * 2 * 32;
     }
     // Each lane publishes its own stores, and expects one column's worth of what its warp will add up.
     arrived.arrive_expecting(expected_tokens * sizeof(float) * (splits - 1));
@@ -76,16 +137,19 @@ class Epilogue {
 
 #pragma unroll 1
     for (int patch = warp_ * splits + rank; patch < patches; patch += C::kWarps * splits) {
-      if (token(patch / C::kWarps) >= tile_.tokens) continue;
-      Octet total{};
-#pragma unroll 4
-      for (int sender = 0; sender < splits; ++sender) {
-        const auto& sent = inbox[patch - rank + sender];
-        const float4 low = sent[0][lane_], high = sent[1][lane_];
-        total += {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+      const auto* sent = inbox + patch - rank;
+      float4 low = sent[0][0][lane_], high = sent[0][1][lane_];
+#pragma unroll
+      for (int sender = 1; sender < kMaxClusterSize; ++sender) {
+        if (sender >= splits) break;
+        add(low, sent[sender][0][lane_]), add(high, sent[sender][1][lane_]);
       }
-      store(patch / C::kWarps, patch % C::kWarps, total);
+      store(has_workspace(), plane, by_blocks.remainder(patch), by_blocks.quotient(patch), low, high);
     }
+  }
+
+  static AWQ_DEVICE void add(float4& sum, float4 v) {
+    sum.x += v.x, sum.y += v.y, sum.z += v.z, sum.w += v.w;
   }
 
   const Matmul<typename C::Layout>& matmul_;

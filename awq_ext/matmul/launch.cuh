@@ -25,7 +25,7 @@ void launch_tile(const Matmul<Layout>& matmul, const Device& device, Stream stre
     throw std::logic_error("the plan's tile belongs to another main loop");
   } else if (matmul.plan.tile_index != kTileIndex) {
     launch_tile<kLoop, Layout, kTileIndex + 1>(matmul, device, stream);
-  } else if constexpr (kTiles[kTileIndex].loop == kLoop &&
+  } else if constexpr (kTiles[kTileIndex].loop == kLoop && kTiles[kTileIndex].suits(Layout::kFormat) &&
                        (kTiles[kTileIndex].can_route() || !ExpertTraits<Layout>::kRouted)) {
     constexpr bool kHasScaleType = Layout::kFormat != Format::kExl2;
     if (matmul.problem.dtype == DType::kFloat16) {

@@ -20,10 +20,11 @@ struct Plan {
   int tile_index = 0;
   int tile_tokens = 0;  // M spread evenly: the tensor memory accelerator is slow to fill rows past the end
   int tiles = 0;
+  int whole_tiles = 0;    // before those: full waves, which a launch of their own does without a split
   int blocks = 0;         // per split; fewer than the tiles when each walks over several, more with sweepers
   int blocks_per_sm = 0;  // that shared memory was sized for
   int splits = 1;         // parts of K, summed in a fixed order
-  bool cluster = false;   // the splits meet in shared memory rather than in a workspace
+  int cluster = 0;        // splits that meet in shared memory, or 0 without clusters
   int stages = 0;         // in the shared-memory ring
   int stage_bytes = 0;
   int shared_bytes = 0;
@@ -31,8 +32,17 @@ struct Plan {
   int lead_stages = 0;        // still to be copied when a wgmma block lets the next kernel start
 
   const Tile& tile() const { return kTiles[tile_index]; }
+  Plan of_whole_tiles(const Device& device) const {
+    Plan whole = *this;
+    whole.tiles = whole_tiles, whole.whole_tiles = 0, whole.blocks = device.sms * blocks_per_sm;
+    whole.splits = 1, whole.cluster = 0;
+    return whole;
+  }
+
+  // Partial sums of each output. More than one meet in a workspace.
+  int planes() const { return cluster ? splits / cluster : splits; }
   int64_t workspace_floats(const Problem& p) const {
-    return splits > 1 && !cluster ? int64_t{splits} * p.m * p.n : 0;
+    return planes() > 1 ? int64_t{planes()} * p.m * p.n : 0;
   }
 };
 
@@ -56,10 +66,15 @@ struct Matmul {
 template <MainLoop kLoop, class Layout>
 void launch_main_loop(const Matmul<Layout>& matmul, const Device& device, Stream stream);
 
-void launch_sum_splits(const Problem& problem, int splits, const Buffers& buffers, Stream stream);
+void launch_sum_splits(const Problem& problem, const Plan& plan, const Buffers& buffers, const Device& device,
+                       Stream stream);
 
 template <class Layout>
 void launch_matmul(const Matmul<Layout>& matmul, const Device& device, Stream stream) {
+  if (matmul.plan.whole_tiles) {
+    launch_matmul<Layout>(
+        {matmul.problem, matmul.plan.of_whole_tiles(device), matmul.weights, matmul.buffers}, device, stream);
+  }
   switch (matmul.plan.tile().loop) {
     case MainLoop::kSimt:
       launch_main_loop<MainLoop::kSimt>(matmul, device, stream);
@@ -71,7 +86,8 @@ void launch_matmul(const Matmul<Layout>& matmul, const Device& device, Stream st
       launch_main_loop<MainLoop::kWgmma>(matmul, device, stream);
       break;
   }
-  if (matmul.buffers.workspace) launch_sum_splits(matmul.problem, matmul.plan.splits, matmul.buffers, stream);
+  if (matmul.buffers.workspace)
+    launch_sum_splits(matmul.problem, matmul.plan, matmul.buffers, device, stream);
 }
 
 // out[:, j] = x[:, sources[j]], or zero if that is not a column of x. x is laid out as in Buffers.

@@ -5,32 +5,47 @@
 
 namespace awq {
 
-// Writes eight finished columns to y or, if the plan has a workspace, to this split's plane of it.
+// A workspace keeps each plane's first halves of octets apart from the second halves, so that neighbouring
+// lanes fill whole sectors.
+AWQ_DEVICE void store_in_plane(const Problem& p, float* workspace, int plane, int row, int column,
+                               const Octet& octet) {
+  const int64_t octets = int64_t{p.m} * (p.n / 8);
+  float4* to =
+      reinterpret_cast<float4*>(workspace) + 2 * plane * octets + int64_t{row} * (p.n / 8) + column / 8;
+  const float* value = octet.value;
+  to[0] = {value[0], value[1], value[2], value[3]};
+  to[octets] = {value[4], value[5], value[6], value[7]};
+}
+
+AWQ_DEVICE void store_in_y(const Problem& p, void* y, int row, int column, uint4 octet) {
+  *reinterpret_cast<uint4*>(static_cast<uint16_t*>(y) + int64_t{row} * p.n + column) = octet;
+}
+
+// For a block outside any cluster.
 template <class T>
 AWQ_DEVICE void store_octet(const Problem& p, const Buffers& buffers, int row, int column,
                             const Octet& octet) {
-  const int64_t at = int64_t{row} * p.n + column;
   if (buffers.workspace) {
-    *reinterpret_cast<Octet*>(buffers.workspace + int64_t{p.m} * p.n * blockIdx.y + at) = octet;
+    store_in_plane(p, buffers.workspace, blockIdx.y, row, column, octet);
   } else {
-    *reinterpret_cast<uint4*>(static_cast<T*>(buffers.y) + at) = octet.round<T>();
+    store_in_y(p, buffers.y, row, column, octet.round<T>());
   }
 }
 
-// `token` and `column` count from the tile's corner.
+// The row of y that a tile's token goes to, or a negative number if none.
 template <class C>
-AWQ_DEVICE void store_in_tile(const Matmul<typename C::Layout>& matmul, const Route& route, Placement tile,
-                              int token, int column, Octet octet) {
-  if (token >= tile.tokens || tile.column + column >= matmul.problem.n) return;
-  int row = tile.token + token;
+AWQ_DEVICE int y_row(const Route& route, Placement tile, int token) {
+  if (token >= tile.tokens) return -1;
+  return C::kRouted ? route.y_row[token] : tile.token + token;
+}
+
+// What a token's sums are multiplied by.
+template <class C>
+AWQ_DEVICE float token_weight(const Matmul<typename C::Layout>& matmul, const Route& route, int token) {
   if constexpr (C::kRouted) {
-    row = route.y_row[token];
-    if (row < 0) return;
-    const float weight = matmul.weights.routing.weights ? __uint_as_float(route.weight_bits[token]) : 1;
-#pragma unroll
-    for (float& value : octet.value) value *= weight;
+    if (matmul.weights.routing.weights) return __uint_as_float(route.weight_bits[token]);
   }
-  store_octet<typename C::Value>(matmul.problem, matmul.buffers, row, tile.column + column, octet);
+  return 1;
 }
 
 }  // namespace awq

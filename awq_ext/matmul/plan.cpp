@@ -9,7 +9,7 @@
 namespace awq {
 namespace {
 
-constexpr int kMaxWorkspaceSplits = 16;
+constexpr int kMaxSplits = 16;
 constexpr int kMaxSplitWaves = 4;  // beyond that the card is full without a split
 
 bool is_simt(const Tile& tile) { return tile.loop == MainLoop::kSimt; }
@@ -18,7 +18,7 @@ bool is_simt(const Tile& tile) { return tile.loop == MainLoop::kSimt; }
 bool fit_shared_memory(Plan& plan, int fixed_bytes, const Device& device) {
   const Tile& tile = plan.tile();
   const int most_stages = tile.loop == MainLoop::kMma ? kMaxMmaStages : kMaxStages;
-  const int inbox = plan.cluster ? tile.inbox_bytes(plan.splits) : 0;
+  const int inbox = plan.cluster ? tile.inbox_bytes(plan.cluster) : 0;
   for (; plan.blocks_per_sm > 0; --plan.blocks_per_sm) {
     const int room = device.shared_bytes_each(plan.blocks_per_sm) - fixed_bytes;
     plan.stages = std::min(most_stages, room / plan.stage_bytes);
@@ -49,30 +49,54 @@ int count_sweepers(const Problem& p, const Device& device) {
   return std::max(ceil_div(p.m, kMostSlotsPerSweeper), std::min(ceil_div(p.m, kFewestSlots), device.sms));
 }
 
-std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_index, int splits) {
+// How the tiles' K is cut up.
+struct Split {
+  int parts, cluster;
+  bool only_last_wave = false;
+};
+
+std::vector<Split> ways_to_split(const Problem& p, const Device& device, const Tile& tile, int parts) {
+  if (!device.has_clusters || is_simt(tile)) return {{parts, 0}};
+  const Split without_partners{parts, tile.paired ? 1 : 0};
+  if (parts == 1) return {without_partners};
+  std::vector<Split> ways;
+  if (parts <= kMaxClusterSize) ways.push_back({parts, parts});
+  if (p.experts) return ways;
+  if (parts <= kMaxClusterSize && tile.can_split_last_wave()) ways.push_back({parts, parts, true});
+  if (tile.can_outgrow_cluster())
+    ways.push_back(parts % 2 == 0 && parts > 2 ? Split{parts, 2} : without_partners);
+  return ways;
+}
+
+std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_index, Split split) {
   const Tile& tile = kTiles[tile_index];
   const int tiles_down = count_tiles_down(p, tile);
   Plan plan;
   plan.tile_index = tile_index;
   plan.tile_tokens = p.experts ? tile.tokens : ceil_div(p.m, tiles_down);
   plan.tiles = plan.blocks = tiles_down * ceil_div(p.n, tile.columns);
-  plan.blocks_per_sm = tile.blocks_per_sm;
-  plan.splits = splits;
+  plan.blocks_per_sm = tile.most_blocks(p.format);
+  plan.splits = split.parts;
   plan.stage_bytes = tile.stage_bytes(p.format, p.bits);
-  plan.cluster = splits > 1 && device.has_clusters && !is_simt(tile);
+  plan.cluster = split.cluster;
   plan.starts_early = device.has_dependent_launch && !is_simt(tile);
-  if (splits > ceil_div(p.k, kStageDepth) || splits > (plan.cluster ? kMaxClusterSize : kMaxWorkspaceSplits))
-    return {};
   if (!is_simt(tile) && !fit_shared_memory(plan, tile.fixed_bytes(p.format), device)) return {};
-  if (plan.cluster && device.clusters[plan.blocks_per_sm][splits] == 0) return {};
+  if (plan.cluster && device.clusters[plan.blocks_per_sm][plan.cluster] == 0) return {};
   const int resident = device.sms * plan.blocks_per_sm;
-  if (splits > 1 && int64_t{plan.tiles} * splits > kMaxSplitWaves * resident) return {};
+  if (split.only_last_wave) {
+    plan.whole_tiles = plan.tiles / resident * resident;
+    plan.tiles = plan.blocks = plan.tiles % resident;
+    if (!plan.whole_tiles || !plan.tiles || plan.tiles > device.clusters[plan.blocks_per_sm][plan.cluster])
+      return {};
+  }
+  const int most_waves = plan.planes() > 1 && tile.loop == MainLoop::kWgmma ? 1 : kMaxSplitWaves;
+  if (plan.splits > 1 && int64_t{plan.tiles} * plan.splits > most_waves * resident) return {};
   if (p.experts) {
     plan.blocks += count_sweepers(p, device);
-  } else if (tile.loop == MainLoop::kWgmma && splits == 1) {
+  } else if (tile.loop == MainLoop::kWgmma && !plan.cluster) {
     plan.blocks = std::min(plan.tiles, resident);
   }
-  plan.lead_stages = lead_stages(p, splits);
+  plan.lead_stages = lead_stages(p, plan.splits);
   return plan;
 }
 
@@ -107,9 +131,13 @@ std::vector<Plan> candidate_plans(const Problem& p, const Device& device, std::o
   }
   std::vector<Plan> plans;
   for (int tile = 0; tile < kTileCount; ++tile) {
-    if (kTiles[tile].loop != *loop || (p.experts && !kTiles[tile].can_route())) continue;
-    for (int splits = 1; splits <= kMaxWorkspaceSplits; ++splits) {
-      if (const auto plan = make_plan(p, device, tile, splits)) plans.push_back(*plan);
+    if (kTiles[tile].loop != *loop || !kTiles[tile].suits(p.format) ||
+        (p.experts && !kTiles[tile].can_route()))
+      continue;
+    for (int splits = 1; splits <= std::min(kMaxSplits, ceil_div(p.k, kStageDepth)); ++splits) {
+      for (const Split split : ways_to_split(p, device, kTiles[tile], splits)) {
+        if (const auto plan = make_plan(p, device, tile, split)) plans.push_back(*plan);
+      }
     }
   }
   return plans;

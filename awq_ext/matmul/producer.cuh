@@ -64,6 +64,10 @@ class Producer {
   static constexpr bool kInterleaves = kProducerInterleaves<C>;
   static constexpr int kCopyWarps = Weights<C>::kCopyWarps, kSpareWarps = 3;
 
+  // A block alone on its SM has nothing to do until its first stage lands, which all the blocks' later copies
+  // would delay. So only this many are asked for before then.
+  static constexpr int kRampStages = C::kBlocksPerSm == 1 ? 256 / C::kColumns : 0;
+
   // Where a matrix starts in the tensor maps, which stack the experts.
   struct Origin {
     int row = 0, group = 0;
@@ -107,6 +111,7 @@ class Producer {
     }
 
     RingSlot slot;
+    int ramp_index = range_.begin + kRampStages;
     for (int number = blockIdx.x;;) {
       const bool is_last = (number += gridDim.x) >= matmul_.plan.tiles;
       const int last_before_lead = is_last ? range_.end - 1 - matmul_.plan.lead_stages : -1;
@@ -116,6 +121,7 @@ class Producer {
         Stage<C>& stage = shared_.stage(slot.index);
         ptx::Barrier& done = (kInterleaves ? shared_.barriers.landed : shared_.barriers.filled)[slot.index];
         shared_.barriers.drained[slot.index].wait(slot.parity ^ 1);  // passes at once on the first lap
+        if (kRampStages > 0 && index == ramp_index) shared_.barriers.filled[0].wait(0);
         stage.weights.copy(maps.weights, site, done, weight_policy);
         if (!C::kRouted && (kCopyWarps == 0 || (first_warp && ptx::elect_one()))) {
           done.arrive_expecting(x_bytes);
@@ -130,6 +136,7 @@ class Producer {
       }
       if (is_last) break;
       tile = place(number);
+      ramp_index = -1;
     }
   }
 

@@ -16,12 +16,19 @@ struct Config {
   using Scale = ScaleType;
   static constexpr int kTokens = kTiles[kTileIndex].tokens;
   static constexpr int kColumns = kTiles[kTileIndex].columns;
-  static constexpr int kBlocksPerSm = kTiles[kTileIndex].blocks_per_sm;
+  static constexpr int kBlocksPerSm = kTiles[kTileIndex].most_blocks(Layout::kFormat);
   static_assert(kBlocksPerSm <= kMaxBlocksPerSm);
   static constexpr int kMostStageBytes =
       kTiles[kTileIndex].stage_bytes(Layout::kFormat, widest_bits(Layout::kFormat));
   static constexpr int kFixedBytes = kTiles[kTileIndex].fixed_bytes(Layout::kFormat);
-  static constexpr int kWarps = kColumns / kWarpColumns;
+  static constexpr MainLoop kLoop = kTiles[kTileIndex].loop;
+  static constexpr bool kHasWorkspacePath =
+      kLoop != MainLoop::kWgmma || (kTiles[kTileIndex].can_outgrow_cluster() && !kRouted);
+  static constexpr bool kCanSplitLastWave = kTiles[kTileIndex].can_split_last_wave();
+  static constexpr bool kPaired = kTiles[kTileIndex].paired;
+  static constexpr int kOperands = kPaired ? 1 : 2;  // of each warp
+  static constexpr int kWarpsAcross = kColumns / kWarpColumns;
+  static constexpr int kWarps = kPaired ? 2 * kWarpsAcross : kWarpsAcross;  // that multiply
   static constexpr int kThreads = 32 * kWarps;
 };
 
@@ -53,6 +60,7 @@ AWQ_DEVICE TileIndex in_bands(unsigned tile, unsigned down, unsigned across) {
 template <class C>
 AWQ_DEVICE Placement place_tile(const Problem& p, const Plan& plan, const Route& route, unsigned tile) {
   if constexpr (C::kRouted) return {0, route.tokens, route.column};
+  if constexpr (C::kCanSplitLastWave) tile += plan.whole_tiles;
   if (p.m <= C::kTokens) return {0, p.m, int(tile) * C::kColumns};
   const auto [row, column] = in_bands(tile, ceil_div(p.m, C::kTokens), ceil_div(p.n, C::kColumns));
   const int token = row * plan.tile_tokens;

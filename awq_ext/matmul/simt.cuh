@@ -64,9 +64,11 @@ __global__ __launch_bounds__(kSimtThreads<C>, C::kBlocksPerSm) void simt_kernel(
   for (int token = 0; token < C::kTokens; ++token) {
     slices[slice][octet] = sums[token];
     __syncthreads();
-    if (slice == 0) {
+    if (const int row = y_row<C>(route, tile, token); slice == 0 && row >= 0 && column < p.n) {
       for (int other = 1; other < kSimtSlices; ++other) sums[token] += slices[other][octet];
-      store_in_tile<C>(matmul, route, tile, token, 8 * octet, sums[token]);
+#pragma unroll
+      for (float& value : sums[token].value) value *= token_weight<C>(matmul, route, token);
+      store_octet<T>(p, matmul.buffers, row, column, sums[token]);
     }
     __syncthreads();
   }

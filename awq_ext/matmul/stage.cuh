@@ -9,7 +9,7 @@
 namespace awq {
 
 template <class C>
-using Weights = WeightTile<typename C::Matrix, C::kWarps>;
+using Weights = WeightTile<typename C::Matrix, C::kWarpsAcross>;
 
 template <class C>
 inline constexpr bool kCanScaleSums =
@@ -25,8 +25,16 @@ struct alignas(1024) Stage {
   Weights<C> weights;
 };
 
+// The GEMV layouts' decoders leave none in the tile that is shortest of them.
+template <class C>
+inline constexpr bool kHasSpareRegisters =
+    C::kLoop == MainLoop::kWgmma &&
+    !(C::kTokens == 32 && C::kColumns == 256 &&
+      (C::Layout::kFormat == Format::kAwqGemv || C::Layout::kFormat == Format::kAwqGemvFast));
+
 template <class C, bool kScaleWeights, bool kInterleaved>
-using Mode = DecodeMode<typename C::Value, typename C::Scale, kScaleWeights, kInterleaved>;
+using Mode =
+    DecodeMode<typename C::Value, typename C::Scale, kScaleWeights, kInterleaved, kHasSpareRegisters<C>>;
 
 struct alignas(kBarrierBytes) Barriers {
   ptx::Barrier filled[kMaxStages], drained[kMaxStages], inbox;
@@ -43,7 +51,10 @@ struct SharedMemory {
   int stage_bytes;
 
   AWQ_DEVICE typename Weights<C>::Cursor cursor(int warp, int lane) const {
-    return {&barriers + 1, warp, lane};
+    constexpr int kBytes = group_cursor_bytes(C::Layout::kFormat, C::kColumns);
+    const int operand = C::kPaired ? warp / C::kWarpsAcross : 0;
+    return {reinterpret_cast<char*>(&barriers + 1) + operand * kBytes, warp - operand * C::kWarpsAcross,
+            lane};
   }
 
   AWQ_DEVICE Stage<C>& stage(int slot) const {
@@ -80,20 +91,23 @@ AWQ_DEVICE void copy_routed_activations(Stage<C>& stage, const Matmul<typename C
 // One thread's share of the tile's sums, in the register order of mma and wgmma alike.
 template <class C>
 struct Sums {
-  float operand[2][C::kTokens / 2] = {};
+  float operand[C::kOperands][C::kTokens / 2] = {};
 
-  // Token 8 * block + 2 * (lane % 4) + parity.
-  AWQ_DEVICE float& at(int block, int slot, int parity) {
-    return operand[slot / 2][4 * block + slot % 2 * 2 + parity];
+  // Of eight tokens: token 2 * (lane % 4) and the next, for each of the operand's two slots.
+  AWQ_DEVICE float4 of_block(int index, int block) const {
+    const float* sum = operand[index] + 4 * block;
+    return {sum[0], sum[1], sum[2], sum[3]};
   }
 
-  AWQ_DEVICE void add_scaled(Sums& unscaled, const SlotFloats& scales) {
+  AWQ_DEVICE void add_scaled(const Sums& unscaled, const SlotFloats& scales, int first_operand = 0) {
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
+    for (int slot = 0; slot < 2 * C::kOperands; ++slot) {
 #pragma unroll
-      for (int i = 0; i < C::kTokens / 4; ++i)
-        at(i / 2, slot, i % 2) =
-            fmaf(scales.slot[slot], unscaled.at(i / 2, slot, i % 2), at(i / 2, slot, i % 2));
+      for (int i = 0; i < C::kTokens / 4; ++i) {
+        const int at = i / 2 * 4 + slot % 2 * 2 + i % 2;
+        float& sum = operand[slot / 2][at];
+        sum = fmaf(scales.slot[2 * first_operand + slot], unscaled.operand[slot / 2][at], sum);
+      }
     }
   }
 };

@@ -1,33 +1,54 @@
-// Adds up the K splits of a plan that has no cluster to do it in.
-#include "core/check.cuh"
+// Adds up the planes of a workspace, which are laid out as output.cuh says.
+#include "core/launch.cuh"
 #include "core/numeric.cuh"
 #include "matmul/matmul.h"
+#include "ptx/dependent_launch.cuh"
 
 namespace awq {
 namespace {
 
-constexpr int kThreads = 64;  // outputs are few, so small blocks reach more SMs
+constexpr int kMostThreads = 512;
 
 template <class T>
-__global__ __launch_bounds__(kThreads) void sum_splits_kernel(const Octet* planes, int splits, int64_t octets,
-                                                              uint4* y) {
-  const int64_t at = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (at >= octets) return;
-  Octet total{};
-#pragma unroll 8
-  for (int split = 0; split < splits; ++split) total += planes[split * octets + at];
-  y[at] = total.round<T>();
+__global__ __launch_bounds__(kMostThreads) void sum_splits_kernel(const float4* workspace, int planes,
+                                                                  int64_t octets, uint4* y) {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  for (int64_t at = blockIdx.x * blockDim.x + threadIdx.x; at < octets; at += gridDim.x * blockDim.x) {
+    Octet total{};
+#pragma unroll 4
+    for (int plane = 0; plane < planes; ++plane) {
+      const float4 a = workspace[2 * plane * octets + at], b = workspace[(2 * plane + 1) * octets + at];
+      total += {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    }
+    y[at] = total.round<T>();
+  }
+}
+
+template <class T>
+void launch_for(const Problem& problem, const Plan& plan, const Buffers& buffers, const Device& device,
+                Stream stream) {
+  const int64_t octets = int64_t{problem.m} * problem.n / 8;
+  // Outputs are few, so they are spread over all the SMs.
+  const int threads =
+      std::min<int64_t>(kMostThreads, round_up<int64_t>(ceil_div<int64_t>(octets, device.sms), 32));
+  int blocks = ceil_div<int64_t>(octets, threads), shared_bytes = 0;
+  // Blocks that start early would pile up on the few idle SMs, if more than one fitted.
+  if (plan.starts_early) {
+    blocks = std::min(blocks, device.sms);
+    shared_bytes = device.shared_bytes_each(2) + 1024;
+  }
+  launch<sum_splits_kernel<T>>({dim3(blocks), threads, shared_bytes, 0, plan.starts_early}, device, stream,
+                               reinterpret_cast<const float4*>(buffers.workspace), plan.planes(), octets,
+                               static_cast<uint4*>(buffers.y));
 }
 
 }  // namespace
 
-void launch_sum_splits(const Problem& problem, int splits, const Buffers& buffers, Stream stream) {
-  const int64_t octets = int64_t{problem.m} * problem.n / 8;
-  const auto kernel =
-      problem.dtype == DType::kFloat16 ? sum_splits_kernel<Half> : sum_splits_kernel<BFloat16>;
-  kernel<<<ceil_div<int64_t>(octets, kThreads), kThreads, 0, stream>>>(
-      reinterpret_cast<const Octet*>(buffers.workspace), splits, octets, static_cast<uint4*>(buffers.y));
-  check_cuda(cudaGetLastError(), "launch the sum over splits");
+void launch_sum_splits(const Problem& problem, const Plan& plan, const Buffers& buffers, const Device& device,
+                       Stream stream) {
+  (problem.dtype == DType::kFloat16 ? launch_for<Half> : launch_for<BFloat16>)(problem, plan, buffers, device,
+                                                                               stream);
 }
 
 }  // namespace awq

@@ -23,12 +23,34 @@ struct Tile {
   int tokens;
   int columns;
   int blocks_per_sm;  // that the register budget allows
+  // Two warps share each 32 columns, and take an operand each. One alone on its scheduler would leave the
+  // tensor core idle between stages. Their sums meet in the inbox, even without a split.
+  bool paired = false;
+
+  // Whether it is compiled for a layout. Two decoders need more registers than the tallest mma tile leaves.
+  constexpr bool suits(Format format) const {
+    return loop != MainLoop::kMma || tokens < 128 || (format != Format::kAwqGemv && format != Format::kExl2);
+  }
+
+  constexpr int most_blocks(Format format) const {
+    return loop == MainLoop::kMma && tokens == 64 && format == Format::kAwqGemv ? 2 : blocks_per_sm;
+  }
 
   // Whether it is also compiled for the grouped product. There, wgmma's 16 x 128 was never the fastest.
   constexpr bool can_route() const {
     if (loop == MainLoop::kSimt) return tokens > 1;
+    if (paired) return false;
     return tokens == kMostRoutedTokens ||
            (tokens == kExpertBlock && (loop == MainLoop::kMma || columns == 256));
+  }
+
+  // Whether its splits may meet in a workspace on a card that has clusters. A cluster cannot span two GPCs,
+  // so those of more than two blocks leave SMs idle, unless several blocks share each.
+  constexpr bool can_outgrow_cluster() const { return loop == MainLoop::kWgmma && tokens >= 64; }
+
+  // Whether a plan may split K in its last wave alone.
+  constexpr bool can_split_last_wave() const {
+    return loop == MainLoop::kWgmma && blocks_per_sm == 1 && !paired;
   }
 
   constexpr int stage_bytes(Format format, int bits) const {
@@ -37,7 +59,7 @@ struct Tile {
 
   // Before the stages.
   constexpr int fixed_bytes(Format format) const {
-    return kBarrierBytes + round_up(group_cursor_bytes(format, columns), 1024);
+    return kBarrierBytes + round_up(group_cursor_bytes(format, paired ? 2 * columns : columns), 1024);
   }
 
   // What a block receives from its cluster: every block's sums for its share of the tile, rounded up.
@@ -53,7 +75,8 @@ inline constexpr Tile kTiles[] = {
     {MainLoop::kMma, 8, 128, 3},
     {MainLoop::kMma, 16, 128, 3},
     {MainLoop::kMma, 32, 128, 3},
-    {MainLoop::kMma, 64, 128, 2},
+    {MainLoop::kMma, 64, 128, 3},
+    {MainLoop::kMma, 128, 128, 2},
     {MainLoop::kWgmma, 8, 256, 2},
     {MainLoop::kWgmma, 16, 128, 3},
     {MainLoop::kWgmma, 16, 256, 2},
@@ -62,7 +85,7 @@ inline constexpr Tile kTiles[] = {
     {MainLoop::kWgmma, 64, 128, 2},
     {MainLoop::kWgmma, 64, 256, 1},
     {MainLoop::kWgmma, 96, 256, 1},
-    {MainLoop::kWgmma, 128, 128, 1},
+    {MainLoop::kWgmma, 128, 128, 1, true},
     {MainLoop::kWgmma, 128, 256, 1},
 };
 // clang-format on

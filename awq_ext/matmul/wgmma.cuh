@@ -26,31 +26,33 @@ struct Registers {
 template <class C>
 AWQ_DEVICE void pin(Sums<C>& sums) {
 #pragma unroll
-  for (int i = 0; i < C::kTokens; ++i) ptx::pin(sums.operand[i % 2][i / 2]);
+  for (int i = 0; i < C::kOperands * C::kTokens / 2; ++i)
+    ptx::pin(sums.operand[i % C::kOperands][i / C::kOperands]);
 }
 
-// Starts the two wgmmas for the stage's `step`th sixteen rows, and waits for all before them. Letting more
+// Starts the wgmmas for the stage's `step`th sixteen rows, and waits for all before them. Letting more
 // run makes ptxas serialize every one.
-template <class C>
+template <int kFirstOperand, class C>
 AWQ_DEVICE void start_step(Sums<C>& sums, bool add, Operands weights, const Stage<C>& stage, int step) {
   constexpr int kStepsPerPanel = kPanelDepth / 16;
   const int offset = step / kStepsPerPanel * sizeof(stage.x[0]) + step % kStepsPerPanel * 32;
   const uint64_t x = ptx::swizzled_operand(stage.x, offset);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) ptx::pin(weights.a[i / 4][i % 4]);
+  for (int i = 0; i < 4 * C::kOperands; ++i) ptx::pin(weights.a[kFirstOperand + i / 4][i % 4]);
   ptx::wgmma_fence();
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    add ? ptx::wgmma<typename C::Value, true>(sums.operand[half], weights.a[half], x)
-        : ptx::wgmma<typename C::Value, false>(sums.operand[half], weights.a[half], x);
+  for (int i = 0; i < C::kOperands; ++i) {
+    add ? ptx::wgmma<typename C::Value, true>(sums.operand[i], weights.a[kFirstOperand + i], x)
+        : ptx::wgmma<typename C::Value, false>(sums.operand[i], weights.a[kFirstOperand + i], x);
   }
   ptx::wgmma_commit();
   ptx::wgmma_wait<1>();
 }
 
 // kOneGroup: no stage touches two quantization groups. Sharing one tile loop between both cases costs
-// registers that the 32-token tile does not have.
-template <class C, bool kOneGroup>
+// registers that the 32-token tile does not have. The compiler drops the decoding of an operand that a paired
+// warp leaves to the other.
+template <class C, bool kOneGroup, int kFirstOperand>
 class Consumer {
  public:
   AWQ_DEVICE Consumer(const Matmul<typename C::Layout>& matmul, const SharedMemory<C>& shared, int warp)
@@ -90,20 +92,24 @@ class Consumer {
     stage.weights.template with_decoder<Mode<C, kScaleWeights, kProducerInterleaves<C>>>(cursor_, use);
   }
 
-  // Calls use(stage, index) on each stage once it is filled. Testing for a refill in the inner loop is slow.
-  template <class Use>
-  AWQ_DEVICE void for_each_stage(Use use) {
+  // Calls multiply(index, stop) on a filled stage, until that has moved `index` to the end. Testing for a
+  // refill in an inner loop is slow, so none goes past `stop`.
+  template <class Multiply>
+  AWQ_DEVICE void for_each_run(Multiply multiply) {
     int index = range_.begin;
     do {
       const int stop = cursor_.refill(matmul_.weights, groups_.first(index), range_.end);
 #pragma unroll 1
       do {
         cursor_.move_to(groups_.first(index));
-        shared_.barriers.filled[slot_.index].wait(slot_.parity);
-        use(shared_.stage(slot_.index), index);
-      } while (++index < stop);
+        wait_until_filled();
+        multiply(index, stop);
+      } while (index < stop);
     } while (index < range_.end);
   }
+
+  AWQ_DEVICE void wait_until_filled() const { shared_.barriers.filled[slot_.index].wait(slot_.parity); }
+  AWQ_DEVICE const Stage<C>& next_stage() const { return shared_.stage(slot_.index); }
 
   // Returns the slot to release once nothing reads it any more.
   AWQ_DEVICE int advance() {
@@ -127,48 +133,75 @@ class Consumer {
 
   AWQ_DEVICE void multiply_scaling_sums(Sums<C>& sums) {
     Sums<C> unscaled;
-    for_each_stage([&](const Stage<C>& stage, int) AWQ_INLINE {
+    for_each_run([&](int& index, int) AWQ_INLINE {
+      const Stage<C>& stage = next_stage();
       with_decoder<false>(stage, [&](auto decoder) AWQ_INLINE {
         decoder.enter(0);
         decoder.load(Constant<0>{});
         pin(unscaled);
         unroll<kStepsPerStage>([&](auto step) AWQ_INLINE {
-          start_step(unscaled, step > 0, decode_and_load(decoder, step), stage, step);
+          start_step<kFirstOperand>(unscaled, step > 0, decode_and_load(decoder, step), stage, step);
         });
         const SlotFloats scales = decoder.sum_scales(0);
         ptx::wgmma_wait<0>();
         pin(unscaled);
         release(advance());
-        sums.add_scaled(unscaled, scales);
+        sums.add_scaled(unscaled, scales, kFirstOperand);
       });
+      ++index;
     });
   }
 
-  AWQ_DEVICE void multiply_scaling_weights(Sums<C>& sums) {
+  // Waiting for a stage and loading its first codes takes longer than the last step's wgmmas. So both happen
+  // within the stage before, for as long as one decoder serves. Small tiles lack the registers to do that for
+  // a choice of decoders.
+  template <class Decoder>
+  AWQ_DEVICE void multiply_run(Sums<C>& sums, Decoder& decoder, int& index, int stop, int& previous) {
     constexpr bool kChangesGroup = !kOneGroup && Weights<C>::kGroupFollowsStep;
+    constexpr bool kCrossesStages = Weights<C>::kGroupFollowsStep || C::kBlocksPerSm == 1;
+    decoder.enter(0);
+    decoder.load(Constant<0>{});
+    bool goes_on;
+#pragma unroll 1
+    do {
+      const Stage<C>& stage = next_stage();
+      unroll<kStepsPerStage>([&](auto step) AWQ_INLINE {
+        if (const int chunk = step / kStepsPerChunk;
+            kChangesGroup && chunk > 0 && step % kStepsPerChunk == 0) {
+          const int group = groups_.within(index, chunk);
+          if (group != groups_.within(index, chunk - 1)) decoder.enter(group);
+        }
+        const Operands weights = decode_and_load(decoder, step);
+        if constexpr (step == kStepsPerStage - 1) ++index;
+        if constexpr (step == kStepsPerStage - 1 &&
+                      kCrossesStages) {  // after the last stage, these go unused
+          cursor_.move_to(groups_.first(index));
+          goes_on &= decoder.move_to(next_stage().weights);
+          decoder.enter(0);
+          decoder.load(Constant<0>{});
+        }
+        start_step<kFirstOperand>(sums, true, weights, stage, step);
+        // The last stage is done with after step 0, but a branch there makes ptxas serialize the wgmmas.
+        if (step == 1 && index > range_.begin) release(previous);
+        if constexpr (step == 5) {
+          previous = advance();
+          goes_on = kCrossesStages && index + 1 < stop;
+          if (goes_on) wait_until_filled();
+        }
+      });
+    } while (goes_on);
+  }
+
+  AWQ_DEVICE void multiply_scaling_weights(Sums<C>& sums) {
     pin(sums);
     int previous = 0;
-    for_each_stage([&](const Stage<C>& stage, int index) AWQ_INLINE {
-      with_decoder<true>(stage, [&](auto decoder) AWQ_INLINE {
-        decoder.enter(0);
-        decoder.load(Constant<0>{});
-        unroll<kStepsPerStage>([&](auto step) AWQ_INLINE {
-          if (const int chunk = step / kStepsPerChunk;
-              kChangesGroup && chunk > 0 && step % kStepsPerChunk == 0) {
-            const int group = groups_.within(index, chunk);
-            if (group != groups_.within(index, chunk - 1)) decoder.enter(group);
-          }
-          start_step(sums, true, decode_and_load(decoder, step), stage, step);
-          // The last stage is done with after step 0, but a branch there makes ptxas serialize the wgmmas.
-          if (step == 1 && index > range_.begin) release(previous);
-        });
-        // Operands in flight across a choice of decoders take registers that small tiles lack.
-        if constexpr (!Weights<C>::kGroupFollowsStep && C::kBlocksPerSm > 1) ptx::wgmma_wait<0>(), pin(sums);
+    for_each_run([&](int& index, int stop) AWQ_INLINE {
+      with_decoder<true>(next_stage(), [&](auto decoder) AWQ_INLINE {
+        multiply_run(sums, decoder, index, stop, previous);
+        ptx::wgmma_wait<0>();
+        pin(sums);
       });
-      previous = advance();
     });
-    ptx::wgmma_wait<0>();
-    pin(sums);
     release(previous);
   }
 
@@ -180,6 +213,14 @@ class Consumer {
   typename Weights<C>::Cursor cursor_;
   RingSlot slot_;
 };
+
+template <class C, bool kOneGroup>
+AWQ_DEVICE void consume(const Matmul<typename C::Layout>& matmul, const SharedMemory<C>& shared, int warp) {
+  if constexpr (C::kPaired) {
+    if (warp >= C::kWarpsAcross) return Consumer<C, kOneGroup, 1>(matmul, shared, warp).run();
+  }
+  Consumer<C, kOneGroup, 0>(matmul, shared, warp).run();
+}
 
 template <class C>
 __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) void wgmma_kernel(
@@ -207,9 +248,9 @@ __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) v
     if constexpr (Registers<C>::kShort) ptx::grow_registers<Registers<C>::kConsumer>();
     constexpr bool kGainsFromOneGroup = kCanScaleSums<C> || Weights<C>::kGroupFollowsStep;
     if (kGainsFromOneGroup && groups_per_stage(matmul.problem) == 1) {
-      Consumer<C, true>(matmul, shared, warp).run();
+      consume<C, true>(matmul, shared, warp);
     } else {
-      Consumer<C, false>(matmul, shared, warp).run();
+      consume<C, false>(matmul, shared, warp);
     }
   }
 #else

@@ -11,6 +11,18 @@ AWQ_DEVICE void cluster_rendezvous() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// Along y, which is the only way that clusters extend here.
+struct ClusterPlace {
+  int rank, size, index;
+};
+
+AWQ_DEVICE ClusterPlace cluster_place() {
+  ClusterPlace place;
+  asm("mov.u32 %0, %%cluster_ctaid.y; mov.u32 %1, %%cluster_nctaid.y; mov.u32 %2, %%clusterid.y;"
+      : "=r"(place.rank), "=r"(place.size), "=r"(place.index));
+  return place;
+}
+
 AWQ_DEVICE uint32_t address_in_block(const void* pointer, int rank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
