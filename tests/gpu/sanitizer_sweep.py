@@ -11,11 +11,12 @@ from support import DTYPES, dequantize, every_gpu_path, every_plan
 # Kind, M, K, N, group size, and the splits to run. Every layout has a case that laps the ring of stages,
 # one that ends inside a stage, one with a ragged N, and one in which a block walks over several tiles.
 CASES = [
-    ("gemm", 35, 1280, 288, 128, (1, 3)),
+    ("gemm", 35, 1280, 288, 128, (1, 3, 4)),
     ("gemm", 131, 320, 96, 64, (1, 2)),
     ("gemm", 3, 77, 40, 77, (1,)),
     ("gemm", 5, 160, 72, 32, (2,)),
     ("gemm", 2120, 128, 32, 128, (1,)),
+    ("gemm", 8500, 256, 32, 128, (2,)),  # split in the last wave alone
     ("gemv", 35, 2304, 160, 128, (1, 3)),
     ("gemv", 131, 320, 96, 64, (1, 2)),
     ("gemv", 3, 72, 37, 72, (1,)),

@@ -25,7 +25,7 @@ def test_no_copy_of_the_weights_is_made_or_kept(route, make):
         after = torch.cuda.memory_stats()
         padded_outputs = m * -(-layer.n // 8) * 8
         scratch = (
-            (4 * plan.splits * padded_outputs if plan.splits > 1 and not plan.cluster else 0)
+            (4 * plan.planes * padded_outputs if plan.planes > 1 else 0)
             + (2 * m * problem.k if is_gathered else 0)
             + (2 * padded_outputs if layer.n % 8 != 0 else 0)
         )

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kernels_py import force_main_loop
-from kernels_py._plans import Problem
+from kernels_py._plans import Override, Problem
 from kinds import LAYOUTS, ONE_WIDTH, each_kind, each_layer, only
 from support import (
     FP16,
@@ -22,6 +22,8 @@ def failing_plans(layer, x, override):
     expected, plans, flags = layer.expected(x), [], []
     for plan in every_plan(layer, len(x), x.dtype, override):
         poison_next_output(len(x), layer.n, "cuda")
+        if plan.planes > 1:  # or an earlier plan's partial sums could stand in for missing ones
+            poison_next_output(2 * plan.planes * len(x), layer.n, "cuda")
         flags.append((layer(x) != expected).any())
         plans.append(plan)
     return [str(plan) for plan, wrong in zip(plans, torch.stack(flags).tolist(), strict=True) if wrong], plans
@@ -44,6 +46,8 @@ def test_every_tile_and_split(route, dtypes, make):
             failing, plans = failing_plans(layer, layer.small_integers(m, dtypes[0]), route.override)
             assert failing == [], f"M = {m}"
             assert {plan.splits for plan in plans} >= {1, 2, 3}
+            if plans[0].loop == "wgmma":
+                assert {(plan.paired, plan.planes) for plan in plans} >= {(False, 2), (True, 1), (True, 2)}
 
 
 @each_gpu_route
@@ -62,6 +66,19 @@ def test_more_tiles_than_the_card_holds(route, make):
     layer = make("cuda", exact=True)
     with route.taken_by(layer, FP16):
         assert failing_plans(layer, layer.small_integers(2221), route.override)[0] == []
+
+
+@each_dtype
+@each_layer((LAYOUTS, [(1152, 288, 128), (704, 288, 64)]))
+def test_a_split_of_the_last_wave_alone(dtypes, make):
+    layer = make("cuda", dtypes[1], exact=True)
+    if reason := layer.problem(1, dtypes[0]).obstacles()["wgmma"]:
+        pytest.skip(f"wgmma: {reason}")
+    # Two tiles across, so a few more than one wave of the tallest, and ragged at both edges.
+    m = 128 * (torch.cuda.get_device_properties().multi_processor_count // 2 + 3) - 5
+    failing, plans = failing_plans(layer, layer.small_integers(m, dtypes[0]), Override("wgmma"))
+    assert failing == []
+    assert {plan.splits for plan in plans if plan.only_last_wave} >= {2, 3, 4}
 
 
 @each_kind(LAYOUTS)

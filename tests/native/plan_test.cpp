@@ -30,8 +30,13 @@ void check_dense_grid(const Plan& plan, const Problem& p, const Device& card) {
   const int down = ceil_div(p.m, tile.tokens);
   EXPECT(plan.tile_tokens <= tile.tokens && down * plan.tile_tokens >= p.m &&
          (down - 1) * plan.tile_tokens < p.m);
-  EXPECT(plan.tiles == down * ceil_div(p.n, tile.columns));
-  EXPECT(plan.blocks == plan.tiles || (tile.loop == MainLoop::kWgmma && plan.splits == 1 && plan.blocks > 0));
+  EXPECT(plan.tiles > 0 && plan.whole_tiles + plan.tiles == down * ceil_div(p.n, tile.columns));
+  EXPECT(plan.blocks == plan.tiles ||
+         (tile.loop == MainLoop::kWgmma && plan.splits == 1 && !plan.cluster && plan.blocks > 0));
+  if (!plan.whole_tiles) return;
+  // The second kernel of a workspace would overwrite the whole tiles.
+  EXPECT(tile.can_split_last_wave() && plan.splits > 1 && plan.planes() == 1);
+  EXPECT(plan.whole_tiles % plan.of_whole_tiles(card).blocks == 0);
 }
 
 // In the worst routing, every expert but the last has one slot, and so a block of its own.
@@ -47,8 +52,11 @@ void check_valid(const Plan& plan, const Problem& p, const Device& card) {
   const Tile& tile = plan.tile();
   (p.experts ? check_grouped_grid : check_dense_grid)(plan, p, card);
   EXPECT(plan.splits >= 1 && plan.splits <= ceil_div(p.k, kStageDepth));
-  EXPECT(!plan.cluster || (card.arch >= 90 && plan.splits > 1 && plan.splits <= 8));
-  EXPECT(!plan.starts_early || (card.arch >= 90 && plan.workspace_floats(p) == 0));
+  EXPECT(tile.suits(p.format) && plan.blocks_per_sm <= tile.most_blocks(p.format));
+  EXPECT(!plan.cluster || (card.arch >= 90 && plan.cluster <= 8 && plan.splits % plan.cluster == 0));
+  EXPECT(tile.paired ? plan.cluster >= 1 : plan.cluster != 1);
+  EXPECT(plan.planes() == 1 || tile.loop != MainLoop::kWgmma || (tile.can_outgrow_cluster() && !p.experts));
+  EXPECT(!plan.starts_early || card.arch >= 90);
   EXPECT(plan.workspace_floats(p) * 4 <= 128 << 20);
   if (tile.loop == MainLoop::kSimt) return;
   EXPECT(plan.stages >= 2 && plan.stages <= kMaxStages);
@@ -57,7 +65,7 @@ void check_valid(const Plan& plan, const Problem& p, const Device& card) {
   EXPECT(plan.shared_bytes >= tile.fixed_bytes(p.format) + plan.stages * plan.stage_bytes);
   // Otherwise a block would never let the next kernel start.
   EXPECT(plan.lead_stages < ceil_div(p.k, kStageDepth) / plan.splits);
-  EXPECT(!plan.cluster || plan.shared_bytes >= tile.fixed_bytes(p.format) + tile.inbox_bytes(plan.splits));
+  EXPECT(!plan.cluster || plan.shared_bytes >= tile.fixed_bytes(p.format) + tile.inbox_bytes(plan.cluster));
   EXPECT(plan.shared_bytes <= card.shared_bytes_per_block);
   EXPECT(plan.blocks_per_sm * plan.shared_bytes <= card.shared_bytes_per_sm);
 }
@@ -66,7 +74,7 @@ void check_choices(const Problem& p, const Device& card) {
   const Plan chosen = choose_plan(p, card, {});
   EXPECT(chosen.tile().loop == expected_loop(p, card));
   if (p.k >= 4096 && p.n >= 4096)
-    EXPECT(3 * chosen.tiles * chosen.splits >= card.sms);  // the card is not left idle
+    EXPECT(3 * (chosen.whole_tiles + chosen.tiles * chosen.splits) >= card.sms);  // the card is not left idle
   if (p.m == 1 && p.n >= 4096) EXPECT(chosen.tile().tokens <= 16);
   for (const MainLoop loop : kFastestFirst) {
     if (obstacle(loop, p, card)) continue;
