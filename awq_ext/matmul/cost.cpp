@@ -23,24 +23,26 @@ struct StageTimes {
 StageTimes stage_times(MainLoop loop) {
   switch (loop) {
     case MainLoop::kWgmma:
-      return {{0.206, 0.0017}, 0.0029, {0.293, 0.0040}};
+      return {{0.202, 0.00206}, 0.00228, {0.244, 0.0031}};
     case MainLoop::kMma:
-      return {{0.217, 0.0087}, 0, {0.268, 0.0122}};
+      return {{0.231, 0.00829}, 0, {0.312, 0.0111}};
     default:
       return {{0.3, 0.09}, 0, {1.5, 0.2}};
   }
 }
 
 // Microseconds, unless noted.
-constexpr double kPerWave = 1.06;
-constexpr double kPerStoredOutput = 0.040 / 1024;
-constexpr double kPerExchangedOutput = 0.118 / 1024;
-constexpr double kClusterMeeting = 0.61;
-constexpr double kSecondKernel = 0.46;
-constexpr double kPerWorkspaceFloat = 1.6e-6;
-constexpr double kColdStart = 1.55;
-constexpr double kCrowding = 0.59;       // blocks
-constexpr double kBytesPerWeight = 0.4;  // under the true half, because the soft maximum adds to it
+constexpr double kPerWave = 1.86;
+constexpr double kPerExchangedOutput = 0.115 / 1024;
+constexpr double kSmallGroups = 0.138;  // more issue time, for several groups in a stage
+constexpr double kSecondKernel = 0.846;
+constexpr double kPerPlane = 0.188;
+constexpr double kPerWorkspaceFloat = 1.37e-6;
+constexpr double kColdStart = 0.703;
+constexpr double kPairedShare = 0.933;          // of the issue time
+constexpr double kCrowdingOfLoadedSms = 0.511;  // blocks
+constexpr double kCrowdingOfOddClusters = 0.201;
+constexpr double kNarrowTileBytes = 1.221;  // a factor, since half a cache line of each row is read at a time
 
 // How many tiles run at once with so many blocks on each SM.
 int capacity(const Plan& plan, const Device& device, int blocks_per_sm) {
@@ -61,25 +63,29 @@ Work expected_work(const Problem& p, const Plan& plan) {
   return {int(down) * ceil_div(p.n, tile.columns), int(std::ceil(p.m / down)), int(active)};
 }
 
-}  // namespace
-
-double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
-  const Tile& tile = plan.tile();
-  if (plan.whole_tiles) {
-    Plan last = plan;
-    last.whole_tiles = 0;
-    Problem q = p;
-    q.n = 8;
-    return estimate_time(p, plan.of_whole_tiles(device), device) + estimate_time(q, last, device);
-  }
-  const Work work = expected_work(p, plan);
+// Of an SM's instruction slots, for one stage of one block.
+double issue_time(const Problem& p, const Tile& tile) {
   const StageTimes times = stage_times(tile.loop);
+  const double groups = p.group_size < kStageDepth ? kSmallGroups * (tile.paired ? 2 : 1) : 0;
+  const double time =
+      tile.columns / 128.0 * (times.issue(tile.tokens) + groups) + times.x_token * tile.tokens;
+  return tile.paired ? kPairedShare * time : time;
+}
+
+// One launch, if memory were no limit.
+struct Compute {
+  double reading;  // while weights arrive
+  double rest;
+};
+
+Compute compute_time(const Problem& p, const Plan& plan, const Work& work, const Device& device) {
+  const Tile& tile = plan.tile();
   const int depth = ceil_div(ceil_div(p.k, kStageDepth), plan.splits);
-  const auto wave = [&](double blocks) {
-    const double issue = tile.columns / 128.0 * times.issue(tile.tokens) + times.x_token * tile.tokens;
-    const double per_output = plan.splits > 1 ? kPerExchangedOutput : kPerStoredOutput;
-    return kPerWave + depth * std::max(blocks * issue, times.latency(tile.tokens)) +
-           blocks * work.tile_tokens * tile.columns * per_output + (plan.cluster ? kClusterMeeting : 0);
+  const auto main_loop = [&](double blocks) {
+    return depth * std::max(blocks * issue_time(p, tile), stage_times(tile.loop).latency(tile.tokens));
+  };
+  const auto ends = [&](double blocks) {
+    return kPerWave + (plan.cluster ? blocks * work.tile_tokens * tile.columns * kPerExchangedOutput : 0);
   };
 
   const int full_waves = (work.tiles - 1) / capacity(plan, device, plan.blocks_per_sm);
@@ -90,14 +96,30 @@ double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
   // With room to spare, a kernel starts and prefetches beside the one before it. Its blocks then go wherever
   // there is room, which doubles some up; measured, that hurts odd clusters and loaded SMs.
   const bool overlaps = plan.starts_early && full_waves == 0 && last_load < plan.blocks_per_sm;
-  const bool crowded = overlaps && (last_load > 1 || (plan.cluster && plan.splits % 2 == 1));
+  const double crowding = last_load > 1 ? kCrowdingOfLoadedSms : plan.cluster % 2 * kCrowdingOfOddClusters;
+  const double last = last_load + (overlaps ? crowding : 0);
 
-  const double compute = full_waves * wave(plan.blocks_per_sm) + wave(last_load + (crowded ? kCrowding : 0));
-  const double memory = kBytesPerWeight * work.matrices * p.k * p.n / (1e3 * device.memory_gb_per_s);
-  const double workspace =
-      plan.workspace_floats(p) ? kSecondKernel + kPerWorkspaceFloat * plan.workspace_floats(p) : 0;
+  return {full_waves * (main_loop(plan.blocks_per_sm) + ends(plan.blocks_per_sm)) + main_loop(last),
+          ends(last) + (overlaps ? 0 : kColdStart)};
+}
+
+}  // namespace
+
+double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
+  const Work work = expected_work(p, plan);
+  Compute compute = compute_time(p, plan, work, device);
+  if (plan.whole_tiles) {
+    const Plan whole = plan.of_whole_tiles(device);
+    const Compute first = compute_time(p, whole, expected_work(p, whole), device);
+    compute.reading += first.reading + first.rest;
+  }
+  const double bytes = 0.5 * work.matrices * p.k * p.n * (plan.tile().columns < 256 ? kNarrowTileBytes : 1);
+  const double memory = bytes / (1e3 * device.memory_gb_per_s);
+  const double workspace = plan.planes() > 1 ? kSecondKernel + kPerPlane * plan.planes() +
+                                                   kPerWorkspaceFloat * plan.workspace_floats(p)
+                                             : 0;
   // A soft maximum, since the two never overlap perfectly.
-  return std::sqrt(std::hypot(compute * compute, memory * memory)) + workspace + (overlaps ? 0 : kColdStart);
+  return std::sqrt(std::hypot(compute.reading * compute.reading, memory * memory)) + compute.rest + workspace;
 }
 
 }  // namespace awq
