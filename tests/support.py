@@ -164,9 +164,14 @@ def amid_poison(tensor, offset=64):
     return buffer[offset:-offset].view(tensor.shape).copy_(tensor)
 
 
-def poison_next_output(m, n, device):
-    """torch's allocator hands the freed block to the next request of its size."""
-    torch.full((m, n), -1, dtype=torch.int16, device=device)
+def poison_next_output(m, n, device, planes=1):
+    """torch's allocator hands the freed blocks to the next requests of their sizes.
+
+    In a workspace of `planes`, an earlier plan's partial sums could otherwise stand in for missing ones.
+    """
+    output = torch.full((m, n), -1, dtype=torch.int16, device=device)
+    if planes > 1:
+        output.new_full((planes, m, n), -1, dtype=torch.int32)
 
 
 @contextlib.contextmanager

@@ -93,24 +93,53 @@ PyObject* obstacles(PyObject* arguments) {
 PyObject* python_advisor = nullptr;  // guarded by the GIL
 
 // Clears the current Python error.
-std::string take_error_message() {
+PyObject* take_exception() {
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
-  PyObject* text = PyObject_Str(value);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  return value;
+}
+
+std::string take_error_message() {
+  PyObject* exception = take_exception();
+  PyObject* text = PyObject_Str(exception);
   const char* message = text ? PyUnicode_AsUTF8AndSize(text, nullptr) : nullptr;
   const std::string result = message ? message : "the tuning table could not be read";
-  for (PyObject* object : {type, value, traceback, text}) Py_XDECREF(object);
+  Py_XDECREF(text);
+  Py_DECREF(exception);
   PyErr_Clear();
   return result;
+}
+
+int raise_again(void* taken) {
+  auto* exception = static_cast<PyObject*>(taken);
+  PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(exception)), exception);
+  Py_DECREF(exception);
+  return -1;
+}
+
+// An op can only raise RuntimeError, which a server may swallow. So Ctrl-C, or a signal handler's exit, is
+// held back until the op has returned.
+PyObject* call_advisor(PyObject* advisor, const Problem& p, int device_index) {
+  PyObject* answer = PyObject_CallFunction(advisor, "iiiiiiisii", device_index, p.m, p.k, p.n, p.group_size,
+                                           p.dtype == DType::kBFloat16, p.scale_dtype == DType::kBFloat16,
+                                           kLayouts[int(p.format)], p.bits, p.experts);
+  if (answer ||
+      !(PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) || PyErr_ExceptionMatches(PyExc_SystemExit)))
+    return answer;
+  PyObject* interruption = take_exception();
+  answer = call_advisor(advisor, p, device_index);
+  Py_AddPendingCall(raise_again, interruption);
+  return answer;
 }
 
 // Ops run without the GIL.
 int ask_python(const Problem& p, int device_index) {
   const PyGILState_STATE state = PyGILState_Ensure();
   PyObject* advisor = Py_NewRef(python_advisor);
-  PyObject* answer = PyObject_CallFunction(advisor, "iiiiiiisii", device_index, p.m, p.k, p.n, p.group_size,
-                                           p.dtype == DType::kBFloat16, p.scale_dtype == DType::kBFloat16,
-                                           kLayouts[int(p.format)], p.bits, p.experts);
+  PyObject* answer = call_advisor(advisor, p, device_index);
   const int candidate = answer ? int(PyLong_AsLong(answer)) : -1;
   const auto error = PyErr_Occurred() ? std::optional(take_error_message()) : std::nullopt;
   Py_XDECREF(answer);

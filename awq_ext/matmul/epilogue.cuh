@@ -144,7 +144,8 @@ class Epilogue {
         if (sender >= splits) break;
         add(low, sent[sender][0][lane_]), add(high, sent[sender][1][lane_]);
       }
-      store(has_workspace(), plane, by_blocks.remainder(patch), by_blocks.quotient(patch), low, high);
+      store(C::kLoop == MainLoop::kWgmma && has_workspace(), plane, by_blocks.remainder(patch),
+            by_blocks.quotient(patch), low, high);
     }
   }
 

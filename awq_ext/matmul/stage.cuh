@@ -99,14 +99,15 @@ struct Sums {
     return {sum[0], sum[1], sum[2], sum[3]};
   }
 
-  AWQ_DEVICE void add_scaled(const Sums& unscaled, const SlotFloats& scales, int first_operand = 0) {
+  AWQ_DEVICE void add_scaled(const Sums& unscaled, const SlotFloats& scales) {
+    static_assert(!C::kPaired);
 #pragma unroll
-    for (int slot = 0; slot < 2 * C::kOperands; ++slot) {
+    for (int slot = 0; slot < kSlots; ++slot) {
 #pragma unroll
       for (int i = 0; i < C::kTokens / 4; ++i) {
         const int at = i / 2 * 4 + slot % 2 * 2 + i % 2;
         float& sum = operand[slot / 2][at];
-        sum = fmaf(scales.slot[2 * first_operand + slot], unscaled.operand[slot / 2][at], sum);
+        sum = fmaf(scales.slot[slot], unscaled.operand[slot / 2][at], sum);
       }
     }
   }

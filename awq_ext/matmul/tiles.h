@@ -27,14 +27,13 @@ struct Tile {
   // tensor core idle between stages. Their sums meet in the inbox, even without a split.
   bool paired = false;
 
-  // Whether it is compiled for a layout. Two decoders need more registers than the tallest mma tile leaves.
-  constexpr bool suits(Format format) const {
-    return loop != MainLoop::kMma || tokens < 128 || (format != Format::kAwqGemv && format != Format::kExl2);
+  // Two layouts' decoders take more registers than the tall mma tiles leave. They do without the tallest, and
+  // have a block less of the next.
+  constexpr bool is_short_of_registers(Format format) const {
+    return loop == MainLoop::kMma && tokens >= 64 && (format == Format::kAwqGemv || format == Format::kExl2);
   }
-
-  constexpr int most_blocks(Format format) const {
-    return loop == MainLoop::kMma && tokens == 64 && format == Format::kAwqGemv ? 2 : blocks_per_sm;
-  }
+  constexpr bool suits(Format format) const { return !is_short_of_registers(format) || tokens < 128; }
+  constexpr int most_blocks(Format format) const { return blocks_per_sm - is_short_of_registers(format); }
 
   // Whether it is also compiled for the grouped product. There, wgmma's 16 x 128 was never the fastest.
   constexpr bool can_route() const {

@@ -146,7 +146,7 @@ class Consumer {
         ptx::wgmma_wait<0>();
         pin(unscaled);
         release(advance());
-        sums.add_scaled(unscaled, scales, kFirstOperand);
+        sums.add_scaled(unscaled, scales);
       });
       ++index;
     });

@@ -14,8 +14,7 @@ def assert_every_plan_is_exact(call, override):
     exact, _, is_defined = call.products(**call.arguments)
     arguments, expected, plans, flags = call.fresh(), exact.to(dtype), [], []
     for plan in every_plan(experts, slots, dtype, override):
-        if plan.planes > 1:  # or an earlier plan's partial sums could stand in for missing ones
-            poison_next_output(2 * plan.planes * slots, experts.n, "cuda")
+        poison_next_output(slots, experts.n, "cuda", plan.planes)
         flags.append(((call.run(arguments)[0].flatten(0, 1) != expected).any(1) & is_defined).any())
         plans.append(plan)
     failing = [str(plan) for plan, wrong in zip(plans, torch.stack(flags).tolist(), strict=True) if wrong]

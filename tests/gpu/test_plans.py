@@ -21,9 +21,7 @@ def failing_plans(layer, x, override):
     """Runs every plan, with one sync for all. Returns those that got a bit wrong, and all of them."""
     expected, plans, flags = layer.expected(x), [], []
     for plan in every_plan(layer, len(x), x.dtype, override):
-        poison_next_output(len(x), layer.n, "cuda")
-        if plan.planes > 1:  # or an earlier plan's partial sums could stand in for missing ones
-            poison_next_output(2 * plan.planes * len(x), layer.n, "cuda")
+        poison_next_output(len(x), layer.n, "cuda", plan.planes)
         flags.append((layer(x) != expected).any())
         plans.append(plan)
     return [str(plan) for plan, wrong in zip(plans, torch.stack(flags).tolist(), strict=True) if wrong], plans

@@ -1,8 +1,10 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -65,6 +67,30 @@ def test_every_solution_runs_by_its_index(kind):
             assert_same(layer(x), expected, solution)
     with force_solution(len(solutions)), pytest.raises(ValueError, match=f"0 to {len(solutions) - 1}"):
         layer(x)
+
+
+def test_ctrl_c_during_a_lookup_stays_an_interrupt(table_path, monkeypatch):
+    tuned, signals, choose = Tuned("gemm", table_path), [signal.SIGINT], advisor.Advisor.choose
+
+    def interrupted(self, problem):
+        if signals:
+            signal.raise_signal(signals.pop())
+        return choose(self, problem)
+
+    def call_and_go_on():
+        tuned.layer(tuned.x)
+        time.sleep(0.01)
+
+    monkeypatch.setattr(advisor.Advisor, "choose", interrupted)
+    advisor.install()
+    # A shell's background job starts with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            call_and_go_on()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert_same(tuned.layer(tuned.x), tuned.y)
 
 
 def test_solutions_follow_a_forced_main_loop():
