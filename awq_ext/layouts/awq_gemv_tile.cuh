@@ -78,13 +78,15 @@ struct WeightTile<AwqGemv, kWarps> : TileDefaults, QuadColumns {
     return words;
   }
 
-  AWQ_DEVICE void load_whole_chunk(ChunkWords (&eighths)[4], int chunk, const Cursor& cursor) const {
+  AWQ_DEVICE WholeChunk load_whole_chunk(int chunk, const Cursor& cursor) const {
+    WholeChunk whole;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const uint4 v = at_byte<uint4>(codes[slot], cursor.own_row ^ 16 * chunk);
-      eighths[0].word[slot] = v.x, eighths[1].word[slot] = v.y;
-      eighths[2].word[slot] = v.z, eighths[3].word[slot] = v.w;
+      whole.eighth[0].word[slot] = v.x, whole.eighth[1].word[slot] = v.y;
+      whole.eighth[2].word[slot] = v.z, whole.eighth[3].word[slot] = v.w;
     }
+    return whole;
   }
 
   AWQ_DEVICE uint32_t load_zeros(int group, const Cursor& cursor) const { return cursor.at(group).zeros; }

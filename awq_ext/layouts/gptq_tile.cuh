@@ -84,9 +84,11 @@ struct WeightTile<Gptq, kWarps> : TileDefaults, QuadColumns {
     return load_row(cursor.own_row, 4 * chunk);
   }
 
-  AWQ_DEVICE void load_whole_chunk(ChunkWords (&eighths)[4], int chunk, const Cursor& cursor) const {
+  AWQ_DEVICE WholeChunk load_whole_chunk(int chunk, const Cursor& cursor) const {
+    WholeChunk whole;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) eighths[i] = load_row(cursor.first_row, 4 * chunk + i);
+    for (int i = 0; i < 4; ++i) whole.eighth[i] = load_row(cursor.first_row, 4 * chunk + i);
+    return whole;
   }
 
   AWQ_DEVICE uint32_t load_zeros(int group, const Cursor& cursor) const {

@@ -1,6 +1,7 @@
 // The decoder of the 4-bit layouts that have zero points.
 #pragma once
 
+#include "core/unroll.cuh"
 #include "layouts/scalers.cuh"
 #include "layouts/weight_tile.cuh"
 
@@ -10,24 +11,25 @@ struct ChunkWords {
   uint32_t word[4];
 };
 
+struct WholeChunk {
+  ChunkWords eighth[4];
+};
+
 // The chunk being decoded. Under wgmma, shared memory is so busy that a load can take longer than a step, so
 // with registers to spare this holds the next chunk as well.
-template <bool kLooksAhead>
+template <class Chunk, bool kLooksAhead>
 class ChunkQueue {
  public:
-  template <class Tile>
-  AWQ_DEVICE void load(const Tile& tile, int chunk, const typename Tile::Cursor& cursor) {
-    if (!kLooksAhead || chunk == 0) words_[0] = tile.load_chunk(chunk, cursor);
-    if (kLooksAhead && chunk + 1 < kChunksPerStage)
-      words_[(chunk + 1) % 2] = tile.load_chunk(chunk + 1, cursor);
+  template <class Fetch>
+  AWQ_DEVICE void load(int chunk, Fetch fetch) {
+    if (!kLooksAhead || chunk == 0) chunks_[0] = fetch(chunk);
+    if (kLooksAhead && chunk + 1 < kChunksPerStage) chunks_[(chunk + 1) % 2] = fetch(chunk + 1);
   }
 
-  AWQ_DEVICE uint32_t word(int chunk, int index) const {
-    return words_[kLooksAhead ? chunk % 2 : 0].word[index];
-  }
+  AWQ_DEVICE const Chunk& operator[](int chunk) const { return chunks_[kLooksAhead ? chunk % 2 : 0]; }
 
  private:
-  ChunkWords words_[2];
+  Chunk chunks_[2];
 };
 
 // Where a thread finds the pair of codes of one slot in one *eighth*: eight of a chunk's rows.
@@ -64,11 +66,13 @@ class NibbleDecoder {
 
   AWQ_DEVICE void load(int step) {
     if (step % kStepsPerChunk != 0) return;
-    if constexpr (kByBytes) {
-      tile_->load_whole_chunk(whole_chunk_, step / kStepsPerChunk, cursor_);
-    } else {
-      chunks_.load(*tile_, step / kStepsPerChunk, cursor_);
-    }
+    chunks_.load(step / kStepsPerChunk, [&](int chunk) AWQ_INLINE {
+      if constexpr (kByBytes) {
+        return tile_->load_whole_chunk(chunk, cursor_);
+      } else {
+        return tile_->load_chunk(chunk, cursor_);
+      }
+    });
   }
 
   AWQ_DEVICE Operands decode(int step) const {
@@ -77,9 +81,13 @@ class NibbleDecoder {
     for (int i = 0; i < 2 * kSlots; ++i) {
       const int slot = i / 2, eighth = step % kStepsPerChunk * 2 + i % 2;
       const int nibble = kPacking == Packing::kNibbleIsSlot ? slot : eighth;
-      const uint32_t word =
-          kByBytes ? __byte_perm(whole_chunk_[eighth].word[slot], 0, cursor_.lane % 4 * 0x1111)
-                   : shift_nibbles(chunks_.word(step / kStepsPerChunk, slot + eighth - nibble), nibble);
+      const auto& chunk = chunks_[step / kStepsPerChunk];
+      uint32_t word;
+      if constexpr (kByBytes) {
+        word = __byte_perm(chunk.eighth[eighth].word[slot], 0, cursor_.lane % 4 * 0x1111);
+      } else {
+        word = shift_nibbles(chunk.word[slot + eighth - nibble], nibble);
+      }
       uint32_t& pair = operands.at(slot, i % 2);
       pair = Nibbles::centre(word, places(nibble), zeros_[slot][nibble % 2]);
       if constexpr (Mode::kScaleWeights) pair = scalers_[slot](pair);
@@ -110,8 +118,7 @@ class NibbleDecoder {
 
   const Tile* tile_;
   const typename Tile::Cursor& cursor_;
-  ChunkWords whole_chunk_[4];
-  ChunkQueue<Mode::kLooksAhead> chunks_;
+  ChunkQueue<std::conditional_t<kByBytes, WholeChunk, ChunkWords>, Mode::kLooksAhead> chunks_;
   uint32_t zeros_[kSlots][2];
   Scaler<T, Scale> scalers_[kSlots];
 };

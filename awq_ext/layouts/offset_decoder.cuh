@@ -95,7 +95,9 @@ class OffsetDecoder {
   }
 
   AWQ_DEVICE void load(int step) {
-    if (step % kStepsPerChunk == 0) chunks_.load(*tile_, step / kStepsPerChunk, cursor_);
+    if (step % kStepsPerChunk == 0)
+      chunks_.load(step / kStepsPerChunk,
+                   [&](int chunk) AWQ_INLINE { return tile_->load_chunk(chunk, cursor_); });
   }
 
   AWQ_DEVICE Operands decode(int step) const {
@@ -103,7 +105,7 @@ class OffsetDecoder {
 #pragma unroll
     for (int i = 0; i < 2 * kSlots; ++i) {
       const int slot = i / 2, nibble = step % kStepsPerChunk * 2 + i % 2;
-      const uint32_t word = chunks_.word(step / kStepsPerChunk, slot);
+      const uint32_t word = chunks_[step / kStepsPerChunk].word[slot];
       if constexpr (Mode::kScaleWeights) {
         operands.at(slot, i % 2) = scalers_[slot](word, nibble);
       } else {
@@ -128,7 +130,7 @@ class OffsetDecoder {
 
   const Tile* tile_;
   const typename Tile::Cursor& cursor_;
-  ChunkQueue<Mode::kLooksAhead> chunks_;
+  ChunkQueue<ChunkWords, Mode::kLooksAhead> chunks_;
   Scaler scalers_[kSlots];
   NormalizedScalers low_, high_;
   uint32_t power_bytes_;  // the upper byte of each slot's power, which saves the 32-token tile a register

@@ -23,26 +23,28 @@ struct StageTimes {
 StageTimes stage_times(MainLoop loop) {
   switch (loop) {
     case MainLoop::kWgmma:
-      return {{0.202, 0.00206}, 0.00228, {0.244, 0.0031}};
+      return {{0.194, 0.00182}, 0.00276, {0.257, 0.00204}};
     case MainLoop::kMma:
-      return {{0.231, 0.00829}, 0, {0.312, 0.0111}};
+      return {{0.233, 0.00826}, 0, {0.317, 0.0111}};
     default:
       return {{0.3, 0.09}, 0, {1.5, 0.2}};
   }
 }
 
 // Microseconds, unless noted.
-constexpr double kPerWave = 1.86;
-constexpr double kPerExchangedOutput = 0.115 / 1024;
-constexpr double kSmallGroups = 0.138;  // more issue time, for several groups in a stage
-constexpr double kSecondKernel = 0.846;
+constexpr double kPerWave = 1.85;
+constexpr double kBetweenClusterWaves =
+    1.3;  // memory idles, since a cluster starts only when a whole one has left
+constexpr double kPerExchangedOutput = 0.114 / 1024;
+constexpr double kSmallGroups = 0.131;  // more issue time, for several groups in a stage
+constexpr double kSecondKernel = 0.78;
 constexpr double kPerPlane = 0.188;
-constexpr double kPerWorkspaceFloat = 1.37e-6;
+constexpr double kPerWorkspaceFloat = 1.47e-6;
 constexpr double kColdStart = 0.703;
-constexpr double kPairedShare = 0.933;          // of the issue time
-constexpr double kCrowdingOfLoadedSms = 0.511;  // blocks
-constexpr double kCrowdingOfOddClusters = 0.201;
-constexpr double kNarrowTileBytes = 1.221;  // a factor, since half a cache line of each row is read at a time
+constexpr double kPairedShare = 0.894;          // of the issue time
+constexpr double kCrowdingOfLoadedSms = 0.545;  // blocks
+constexpr double kCrowdingOfOddClusters = 0.363;
+constexpr double kNarrowTileBytes = 1.23;  // a factor, since half a cache line of each row is read at a time
 
 // How many tiles run at once with so many blocks on each SM.
 int capacity(const Plan& plan, const Device& device, int blocks_per_sm) {
@@ -96,11 +98,13 @@ Compute compute_time(const Problem& p, const Plan& plan, const Work& work, const
   // With room to spare, a kernel starts and prefetches beside the one before it. Its blocks then go wherever
   // there is room, which doubles some up; measured, that hurts odd clusters and loaded SMs.
   const bool overlaps = plan.starts_early && full_waves == 0 && last_load < plan.blocks_per_sm;
-  const double crowding = last_load > 1 ? kCrowdingOfLoadedSms : plan.cluster % 2 * kCrowdingOfOddClusters;
+  double crowding = last_load > 1 ? kCrowdingOfLoadedSms : plan.cluster % 2 * kCrowdingOfOddClusters;
+  // Between a workspace's second kernel and a gather of x, they were seen to double up always.
+  if (plan.planes() > 1 && (p.format == Format::kGptq || p.format == Format::kExl2)) crowding = 1;
   const double last = last_load + (overlaps ? crowding : 0);
 
   return {full_waves * (main_loop(plan.blocks_per_sm) + ends(plan.blocks_per_sm)) + main_loop(last),
-          ends(last) + (overlaps ? 0 : kColdStart)};
+          ends(last) + (overlaps ? 0 : kColdStart) + (plan.cluster ? full_waves * kBetweenClusterWaves : 0)};
 }
 
 }  // namespace

@@ -166,15 +166,13 @@ class Consumer {
     do {
       const Stage<C>& stage = next_stage();
       unroll<kStepsPerStage>([&](auto step) AWQ_INLINE {
-        if (const int chunk = step / kStepsPerChunk;
-            kChangesGroup && chunk > 0 && step % kStepsPerChunk == 0) {
-          const int group = groups_.within(index, chunk);
-          if (group != groups_.within(index, chunk - 1)) decoder.enter(group);
-        }
         const Operands weights = decode_and_load(decoder, step);
-        if constexpr (step == kStepsPerStage - 1) ++index;
-        if constexpr (step == kStepsPerStage - 1 &&
-                      kCrossesStages) {  // after the last stage, these go unused
+        constexpr bool kEndsChunk = (step + 1) % kStepsPerChunk == 0, kEndsStage = step + 1 == kStepsPerStage;
+        // Even if the group stays the same: behind a branch, its loads could not run under the wgmmas.
+        if constexpr (kChangesGroup && kEndsChunk && !kEndsStage)
+          decoder.enter(groups_.within(index, step / kStepsPerChunk + 1));
+        if constexpr (kEndsStage) ++index;
+        if constexpr (kEndsStage && kCrossesStages) {  // after the last stage, these go unused
           cursor_.move_to(groups_.first(index));
           goes_on &= decoder.move_to(next_stage().weights);
           decoder.enter(0);
