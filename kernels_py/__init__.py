@@ -1,19 +1,24 @@
 """Packing, layers and tools around the quantized kernels. Only the names in __all__ are public."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = [
+    "ColumnParallelLinear",
+    "FP8Cache",
     "KVCache",
     "QuantLinear",
+    "RowParallelLinear",
     "convert",
     "decode_attention",
     "find_solutions",
     "force_main_loop",
     "force_solution",
+    "load_model",
     "pack",
     "pack_exl2",
+    "patch_transformers",
     "quantize",
     "unpack",
 ]
@@ -23,6 +28,10 @@ if TYPE_CHECKING:
     from kernels_py._cache.kv_cache import KVCache
     from kernels_py._convert import convert, pack, unpack
     from kernels_py._layers.linear import QuantLinear
+    from kernels_py._layers.parallel import ColumnParallelLinear, RowParallelLinear
+    from kernels_py._models.cache import FP8Cache
+    from kernels_py._models.load import load_model
+    from kernels_py._models.quantizer import patch_transformers
     from kernels_py._pack_exl2 import pack_exl2
     from kernels_py._plans import force_main_loop
     from kernels_py._quantize import quantize
@@ -30,15 +39,20 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that setup.py can read _build before torch or any extension exists.
 _HOMES = {
+    "ColumnParallelLinear": "_layers.parallel",
+    "FP8Cache": "_models.cache",
     "KVCache": "_cache.kv_cache",
     "QuantLinear": "_layers.linear",
+    "RowParallelLinear": "_layers.parallel",
     "convert": "_convert",
     "decode_attention": "_attention",
     "find_solutions": "_tuning.solutions",
     "force_main_loop": "_plans",
     "force_solution": "_tuning.solutions",
+    "load_model": "_models.load",
     "pack": "_convert",
     "pack_exl2": "_pack_exl2",
+    "patch_transformers": "_models.quantizer",
     "quantize": "_quantize",
     "unpack": "_convert",
 }
@@ -47,6 +61,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name].startswith("_models") and importlib.util.find_spec("transformers") is None:
+        raise ImportError(f"{__name__}.{name} needs transformers: pip install 'transformers>=5.17'")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

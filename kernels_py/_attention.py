@@ -21,10 +21,10 @@ def decode_attention(
     positions, clamped to 0..T, and yields zeros if there are none. `scale` defaults to D^-0.5.
     """
     return attention.decode_attention(
-        q, _fp8_as_bytes(keys), _fp8_as_bytes(values), lengths, alibi_slopes, scale
+        q, fp8_as_bytes(keys), fp8_as_bytes(values), lengths, alibi_slopes, scale, None
     )
 
 
-def _fp8_as_bytes(tensor: Tensor) -> Tensor:
+def fp8_as_bytes(tensor: Tensor) -> Tensor:
     is_fp8 = isinstance(tensor, Tensor) and tensor.dtype == torch.float8_e5m2
     return tensor.view(torch.uint8) if is_fp8 else tensor

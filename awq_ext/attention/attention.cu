@@ -56,8 +56,10 @@ __global__ __maxnreg__(Sweep::kRegisters) void attention_kernel(const __grid_con
 
     if (warp == blockDim.x / 32 - 1 && is_one_wave)
       Sweep::prefetch(a, heads, Context::of_block<true>(a, heads.sample));
-    if (a.lengths) ptx::wait_for_previous_kernel();
-    const Context context = Context::of_block(a, heads.sample);
+    if (a.lengths || a.mask) ptx::wait_for_previous_kernel();
+    Context context = Context::of_block(a, heads.sample);
+    if (a.mask)
+      context.narrow_to(a.mask + int64_t{heads.sample} * a.capacity, reinterpret_cast<MaskSpan*>(memory));
     Sweep sweep(a, heads, context, token, warp);
     TokenLoader<typename Sweep::Token> loader(a, heads, context);
     ptx::wait_for_previous_kernel();

@@ -44,6 +44,7 @@ struct Attention {
   void* out;  // contiguous
   bool appends = false;
   NewToken token{};
+  const uint8_t* mask = nullptr;  // [batch, capacity], or null; only without a new token
 
   AWQ_HOST_DEVICE int heads_per_kv_head() const { return heads / kv_heads; }
   int blocks_per_split() const { return batch * kv_heads * blocks_per_kv_head(); }

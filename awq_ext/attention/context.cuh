@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/attention.h"
+#include "attention/mask.cuh"
 #include "core/elements.cuh"
 #include "core/warp.cuh"
 #include "ptx/async_copy.cuh"
@@ -57,18 +58,31 @@ struct Context {
   int newest;      // the last token's position
   int begin, end;  // this block's positions
   int capacity;
+  const uint8_t* holes = nullptr;  // the sample's mask, if it leaves out positions between others
 
   // A guess may come before the previous kernel has written the lengths, so it must not leave them in L1.
   template <bool kIsGuess = false>
   static AWQ_DEVICE Context of_block(const Attention& a, int sample) {
-    constexpr unsigned kRun = 16;  // keeps splits on whole cache lines
     int given = a.appends ? a.token.timestep : a.capacity;
     if (a.lengths) given = kIsGuess ? __ldcg(a.lengths + sample) : a.lengths[sample];
     const int length = given < 0 ? 0 : min(unsigned(given) + a.appends, unsigned(a.capacity));
-    const int each = kRun * ceil_div(ceil_div<unsigned>(length, kRun), gridDim.y);
-    const int begin = each * blockIdx.y;
-    return {given, a.appends && given >= a.capacity ? given % a.capacity : length - 1, begin,
-            min(length, begin + each), a.capacity};
+    Context context{given, a.appends && given >= a.capacity ? given % a.capacity : length - 1};
+    context.capacity = a.capacity;
+    context.take_share(0, length);
+    return context;
+  }
+
+  // By the whole block.
+  AWQ_DEVICE void narrow_to(const uint8_t* mask, MaskSpan* scratch) {
+    const MaskSpan span = MaskSpan::of(mask, newest + 1, scratch);
+    take_share(span.begin, span.end);
+    if (span.has_holes()) holes = mask;
+  }
+
+  AWQ_DEVICE void take_share(int first, int last) {
+    constexpr unsigned kRun = 16;  // keeps splits on whole cache lines
+    const int each = kRun * ceil_div(ceil_div<unsigned>(last - first, kRun), gridDim.y);
+    begin = first + each * blockIdx.y, end = min(last, begin + each);
   }
 
   AWQ_DEVICE bool holds(int position) const { return begin <= position && position < end; }
@@ -79,7 +93,8 @@ struct Context {
   // In powers of two, as are `scale` and `slope`.
   AWQ_DEVICE float score(int position, float product, float scale, float slope) const {
     const int age = newest - position + (position > newest ? capacity : 0);
-    return position < end ? fmaf(product, scale, -slope * age) : -INFINITY;
+    const bool counts = position < end && (!holes || holes[position]);
+    return counts ? fmaf(product, scale, -slope * age) : -INFINITY;
   }
 };
 

@@ -33,7 +33,7 @@ double estimate_time(const Attention& a, int positions, int splits, const Device
 int choose_splits(const Attention& a, const Device& device) {
   const int longest = a.appends && !a.lengths ? std::min(a.token.timestep, a.capacity - 1) + 1 : a.capacity;
   const int most = std::clamp(ceil_div(longest, kFewestPositions), 1, kMostSplits);
-  const int for_ragged = a.lengths ? ceil_div(longest, kMostRaggedPositions) : 1;
+  const int for_ragged = a.lengths || a.mask ? ceil_div(longest, kMostRaggedPositions) : 1;
   const int fewest = std::clamp(std::max(device.sms / a.blocks_per_split(), for_ragged), 1, most);
   int best = fewest;
   for (int splits = fewest + 1; splits <= std::min(most, fewest + kSplitsTried); ++splits) {

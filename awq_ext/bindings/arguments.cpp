@@ -29,6 +29,7 @@ std::string name_of(ScalarType dtype) {
     case ScalarType::Short: return "int16";
     case ScalarType::Int: return "int32";
     case ScalarType::Long: return "int64";
+    case ScalarType::Bool: return "bool";
     default: return torch::headeronly::toString(dtype);
       // clang-format on
   }

@@ -151,7 +151,7 @@ Tensor single_query_attention(const Tensor& q, const Tensor& k, const Tensor& v,
 
 Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
                         std::optional<Tensor> lengths, std::optional<Tensor> slopes,
-                        std::optional<double> scale) {
+                        std::optional<double> scale, std::optional<Tensor> mask) {
   const Query query{q, lengths, slopes};
   expect_on_device_of("q", q, {{"keys", keys}, {"values", values}});
   query.check();
@@ -159,6 +159,10 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
   expect_dtype("values", values, {keys.scalar_type()});
   query.check_cache("keys", keys);
   expect_shape("values", values, keys.sizes());
+  if (mask) {
+    expect_same_device("mask", *mask, "q", q);
+    expect_tensor("mask", *mask, ScalarType::Bool, {keys.size(0), keys.size(2)});
+  }
 
   const DeviceScope scope(q.get_device_index());
   Tensor out = scope.empty(q.sizes(), q.scalar_type());
@@ -167,6 +171,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
   Attention a = describe(query, staging.input(values, has_dense_rows(values)), out, staging);
   a.keys = ordinary_layout(staging.input(keys, has_dense_rows(keys)));
   if (scale) a.scale = float(*scale);
+  if (mask) a.mask = staging.contiguous<uint8_t>(*mask);
   attend(a, scope);
   return out;
 }

@@ -5,9 +5,16 @@ import sys
 from collections.abc import Sequence
 
 from kernels_py import __version__
-from kernels_py._cli import bench, check, generate, info, tune
+from kernels_py._cli import bench, check, convert, generate, info, tune
 
-COMMANDS = {"info": info, "check": check, "generate": generate, "bench": bench, "tune": tune}
+COMMANDS = {
+    "info": info,
+    "check": check,
+    "generate": generate,
+    "convert": convert,
+    "bench": bench,
+    "tune": tune,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,20 +1,26 @@
-"""Pack a Hugging Face model's linear layers to 4 bits and stream text from it."""
+"""Stream text from a 4-bit Hugging Face model. A dense one is rounded to 4 bits first."""
 
 import argparse
-import importlib.util
+import contextlib
+import inspect
+import os
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from kernels_py._arguments import name_of, reject
-from kernels_py._cli import options
+from kernels_py._arguments import name_of
+from kernels_py._cli import convert, options
 from kernels_py._native import extension_of_layout
 from kernels_py._plans import force_main_loop
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_WARM_UP_TOKENS = 3  # from the prompt, from a trial step, and from the step that captures the graph
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,48 +30,118 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", default="Explain in two sentences why the sky is blue.")
     parser.add_argument("--max-new-tokens", type=options.positive, default=48, help="(default: %(default)s)")
     parser.add_argument("--dtype", choices=options.DTYPES, help="of the activations (default: the model's)")
-    options.add_group_size(parser, 64)
+    parser.add_argument("--fp8-cache", action="store_true", help="keep keys and values in 8 bits")
+    options.add_rounding(parser)
     options.add_device(parser)
     options.add_main_loop(parser)
+    options.add_trust_remote_code(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if importlib.util.find_spec("transformers") is None:
-        raise RuntimeError("this command needs transformers: pip install 'transformers>=5'")
-    if arguments.group_size <= 0 and arguments.group_size != -1:
-        reject("--group-size", "a positive number or -1", arguments.group_size)
-    device = _device(arguments.device)
+    options.need_transformers("this command")
+    options.expect_group_size(arguments.group_size)
+    is_split = int(os.environ.get("WORLD_SIZE", 1)) > 1 and dist.is_torchelastic_launched()
+    device = _device(arguments.device, is_split)
     if arguments.main_loop and device.type != "cuda":
         raise ValueError("--main-loop chooses among GPU kernels, but the model would run on the CPU")
-    if arguments.model.startswith(("/", ".", "~")) and not Path(arguments.model).is_dir():
-        raise ValueError(f"--model: {arguments.model} is not a folder")
     import transformers
 
-    model = _load_packed(arguments, device)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
-    inputs = _encode(arguments, tokenizer).to(device)
-    prompt_length = inputs["input_ids"].shape[1]
-    length = prompt_length + arguments.max_new_tokens
-    if length > (limit := getattr(model.config, "max_position_embeddings", length)):
-        raise ValueError(f"the prompt and --max-new-tokens come to {length} tokens; the model holds {limit}")
+    from kernels_py._checkpoints.checkpoint import open_checkpoint
+    from kernels_py._models.load import load_model
+    from kernels_py._models.rewrite import rewrite
 
-    start = time.perf_counter()
-    with force_main_loop(arguments.main_loop):
-        try:
-            tokens = model.generate(
-                **inputs,
-                max_new_tokens=arguments.max_new_tokens,
-                do_sample=False,
-                streamer=transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+    checkpoint, is_trusted = open_checkpoint(arguments.model), arguments.trust_remote_code
+    folder = checkpoint.folder
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted)
+    inputs = _encode(arguments, tokenizer).to(device)
+    length = inputs["input_ids"].shape[1] + arguments.max_new_tokens
+    if length > (
+        limit := checkpoint.config.get("max_position_embeddings")
+        or checkpoint.config.get("n_positions")
+        or length
+    ):
+        raise ValueError(f"the prompt and --max-new-tokens come to {length} tokens; the model holds {limit}")
+    with contextlib.ExitStack() as stack:
+        if is_split:
+            stack.enter_context(_process_group(device))
+        if checkpoint.scheme is None:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "packed")
+            _tell(
+                convert.describe(rewrite(checkpoint, folder, "awq", arguments.group_size, device, is_trusted))
             )
-        except AttributeError as error:
-            if "QuantLinear" not in str(error):
-                raise
+        elif arguments.group_size is not None:
             raise ValueError(
-                f"{type(model).__name__} reads its layers' dense weights itself: {error}"
-            ) from error
-    _tell(f"{tokens.shape[1] - prompt_length} tokens in {time.perf_counter() - start:.1f} s")
+                f"--group-size is for rounding a dense model, and {arguments.model} is quantized"
+            )
+        model = load_model(
+            folder,
+            device=device,
+            dtype=arguments.dtype,
+            tensor_parallel=is_split,
+            trust_remote_code=is_trusted,
+        )
+        _tell(f"Running in {name_of(model.dtype)} on {options.describe_device(device)}.")
+        streamer = _Stopwatch(
+            transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        )
+        with force_main_loop(arguments.main_loop):
+            _generate(model, inputs, length, streamer, arguments.fp8_cache, is_split)
+        _tell(f"{streamer.summary()}; peak {_peak_memory(device)}")
     return 0
+
+
+def _generate(model: Any, inputs: Any, length: int, streamer: Any, is_fp8: bool, is_split: bool) -> None:
+    from kernels_py._models import graphs
+    from kernels_py._models.cache import FP8Cache
+
+    settings = {
+        "max_length": length,
+        "max_new_tokens": None,
+        "do_sample": False,
+        "cache_implementation": None,
+    }
+    is_static = not is_split and graphs.can_replay(model)
+    if is_fp8:
+        has_newer_name = "cache" in inspect.signature(model.forward).parameters
+        settings["cache" if has_newer_name else "past_key_values"] = FP8Cache(
+            model.config, length if is_static else None
+        )
+    elif is_static:
+        settings["cache_implementation"] = "static"
+    with graphs.replaying(model):
+        model.generate(**inputs, **settings, num_beams=1, streamer=streamer)
+
+
+class _Stopwatch:
+    """A streamer that notes when the prompt and each token arrive."""
+
+    def __init__(self, printer: Any) -> None:
+        self._printer = printer if _is_first_rank() else None
+        self._times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self._times.append(time.perf_counter())
+        if self._printer:
+            self._printer.put(tokens)
+
+    def end(self) -> None:
+        if self._printer:
+            self._printer.end()
+
+    def summary(self) -> str:
+        count, seconds = len(self._times) - 1, self._times[-1] - self._times[0]
+        steady = self._times[_WARM_UP_TOKENS:] if count > 2 * _WARM_UP_TOKENS else self._times
+        return (
+            f"{count} tokens in {seconds:.1f} s; {(len(steady) - 1) / (steady[-1] - steady[0]):.1f} tokens/s"
+        )
+
+
+def _peak_memory(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"GPU memory {torch.cuda.max_memory_allocated(device) / 1e9:.2f} GB"
+    import resource
+
+    return f"memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB"
 
 
 def _encode(arguments: argparse.Namespace, tokenizer: Any) -> Any:
@@ -78,43 +154,33 @@ def _encode(arguments: argparse.Namespace, tokenizer: Any) -> Any:
     return inputs
 
 
-def _device(name: str | None) -> torch.device:
+def _device(name: str | None, is_split: bool) -> torch.device:
     device = options.choose_device(name)
     if device.type == "cuda" and name is None and not extension_of_layout["gemm"].is_built:
         _tell(f"Using the CPU, because {extension_of_layout['gemm'].problem}.")
         return torch.device("cpu")
     if device.type == "cuda":
         extension_of_layout["gemm"].require()
+    if device.type == "cuda" and is_split:
+        return options.choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
     return device
 
 
-def _load_packed(arguments: argparse.Namespace, device: torch.device) -> Any:
-    import transformers
-    from safetensors import SafetensorError
-
-    from kernels_py._pack_model import pack_model
-
-    config = transformers.AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{arguments.model} is already quantized; this command packs a dense model")
-    own_dtype = torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
-    dtype = options.DTYPES.get(arguments.dtype, own_dtype)
+@contextlib.contextmanager
+def _process_group(device: torch.device) -> Iterator[None]:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            arguments.model, dtype=dtype, use_safetensors=True, trust_remote_code=False
-        )
-    except SafetensorError as error:
-        raise ValueError(f"the weights of {arguments.model} are damaged: {error}") from error
-    report = pack_model(model, arguments.group_size)
-    if report.left_dense:
-        name, reason = next(iter(report.left_dense.items()))
-        _tell(f"Left {len(report.left_dense)} layers dense, such as {name}: {reason}.")
-    if report.packed == 0:
-        raise ValueError(f"no layer of {arguments.model} can be packed")
-    where = options.describe_device(device)
-    _tell(f"Packed {report.packed} layers to 4 bits; running in {name_of(dtype)} on {where}.")
-    return model.to(device)
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _is_first_rank() -> bool:
+    return not dist.is_torchelastic_launched() or os.environ["RANK"] == "0"
 
 
 def _tell(message: str) -> None:
-    print(message, file=sys.stderr)
+    if _is_first_rank():
+        print(message, file=sys.stderr)

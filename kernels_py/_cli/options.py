@@ -1,10 +1,12 @@
 """Options that several commands share."""
 
 import argparse
+import importlib.util
 import re
 
 import torch
 
+from kernels_py._arguments import reject
 from kernels_py._bench.samples import SAMPLES
 from kernels_py._plans import MAIN_LOOPS
 
@@ -42,6 +44,30 @@ def add_group_size(parser: Arguments, default: int) -> None:
     parser.add_argument(
         "--group-size", type=int, default=default, help="rows per scale, or -1 for all (default: %(default)s)"
     )
+
+
+def add_rounding(parser: Arguments) -> None:
+    parser.add_argument(
+        "--group-size",
+        type=int,
+        help="rows per scale when a dense model is rounded, or -1 for all (default: 128, 64 or 32, as fits)",
+    )
+
+
+def expect_group_size(size: int | None) -> None:
+    if size is not None and size <= 0 and size != -1:
+        reject("--group-size", "a positive number or -1", size)
+
+
+def add_trust_remote_code(parser: Arguments) -> None:
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the checkpoint's own Python code"
+    )
+
+
+def need_transformers(what: str) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise RuntimeError(f"{what} needs transformers: pip install 'transformers>=5.17'")
 
 
 def add_layouts(parser: Arguments) -> None:

@@ -17,6 +17,7 @@ from kernels_py._layers.storage import (
     expect_multiple,
     read_group_size,
 )
+from kernels_py._layers.weights import groups_in_order
 from kernels_py._matrices import GptqMatrix
 from kernels_py._ops import matmul as _ops
 from kernels_py._quantize import quantize
@@ -125,4 +126,4 @@ class GptqStorage(Storage):
         self._sorted_group_size = self.group_size
 
     def _groups_in_order(self, device: torch.device | str | None) -> torch.Tensor:
-        return torch.arange(self.k, dtype=torch.int32, device=device) // self.group_size
+        return groups_in_order(self.k, self.group_size, device)

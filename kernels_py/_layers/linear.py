@@ -1,7 +1,7 @@
 """A quantized replacement for nn.Linear."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from kernels_py._layers.awq import GemmStorage, GemvFastStorage, GemvStorage
 from kernels_py._layers.exl2 import Exl2Storage
 from kernels_py._layers.gptq import GptqStorage
 from kernels_py._layers.storage import Bits, GroupSize, Storage
+from kernels_py._layers.weights import Weights
 
 STORAGES: dict[str, Callable[[int, int, GroupSize], Storage]] = {
     "gemm": GemmStorage,
@@ -19,6 +20,7 @@ STORAGES: dict[str, Callable[[int, int, GroupSize], Storage]] = {
     "gptq": GptqStorage,
     "exl2": Exl2Storage,
 }
+Layer = TypeVar("Layer", bound="QuantLinear")
 
 
 class _MatmulWithInputGradient(torch.autograd.Function):
@@ -80,12 +82,30 @@ class QuantLinear(nn.Module):
         """
         features = linear.in_features, linear.out_features
         layer = cls(*features, False, layout=layout, group_size=group_size, device="meta")
-        for name, tensor in layer._storage.round(linear.weight.detach().T, group_size, bits).items():
-            setattr(layer, name, tensor)
+        tensors = layer._storage.round(linear.weight.detach().T, group_size, bits)
         if linear.bias is not None:
-            layer.bias = linear.bias.detach().clone()
-        layer._storage.prepare(layer)
+            tensors["bias"] = linear.bias.detach().clone()
+        layer._adopt(tensors)
         return layer
+
+    @classmethod
+    def _holding(cls: type[Layer], weights: Weights) -> Layer:
+        layer = cls(
+            weights.k, weights.n, False, layout=weights.layout, group_size=weights.group_size, device="meta"
+        )
+        layer._adopt(weights.tensors)
+        return layer
+
+    def _adopt(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items():
+            setattr(self, name, tensor)
+        self._storage.prepare(self)
+
+    def _weights(self) -> Weights:
+        held = {name: self._buffers[name] for name in (*self._weight_names, "bias")}
+        tensors = {name: t for name, t in held.items() if t is not None} | self._storage.restored(self)
+        k = self.in_features
+        return Weights(self.layout, k, self.out_features, self.group_size or k, tensors)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
@@ -96,13 +116,16 @@ class QuantLinear(nn.Module):
         if not storage.is_prepared(self):
             with torch.inference_mode(False):  # or what it derives could never serve a backward pass
                 storage.prepare(self)
-        if x.requires_grad and torch.is_grad_enabled():
-            y: torch.Tensor = _MatmulWithInputGradient.apply(rows, storage, *storage.operands(self))
-        else:
-            y = storage.multiply(rows, *storage.operands(self))
+        y = self._multiply(rows, storage.operands(self))
         if (bias := self.bias) is not None:
             y.add_(bias)
         return y.view(*x.shape[:-1], self.out_features)
+
+    def _multiply(self, rows: torch.Tensor, operands: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        if rows.requires_grad and torch.is_grad_enabled():
+            y: torch.Tensor = _MatmulWithInputGradient.apply(rows, self._storage, *operands)
+            return y
+        return self._storage.multiply(rows, *operands)
 
     def extra_repr(self) -> str:
         groups = "" if self.group_size is None else f", group_size={self.group_size}"

@@ -95,6 +95,7 @@ def _decode_output(
     lengths: Tensor | None,
     alibi_slopes: Tensor | None,
     scale: float | None,
+    mask: Tensor | None,
 ) -> Tensor:
     expect_on_device_of("q", q, keys=keys, values=values)
     _check_query(q, lengths, alibi_slopes)
@@ -102,6 +103,9 @@ def _decode_output(
     expect_dtype("values", values, [keys.dtype])
     _cache_extent("keys", keys, q)
     expect_shape("values", values, keys.shape)
+    if mask is not None:
+        expect_same_device("mask", mask, "q", q)
+        expect_tensor("mask", mask, torch.bool, [keys.shape[0], keys.shape[2]])
     return q.new_empty(q.shape)
 
 
@@ -188,13 +192,15 @@ def _fill_decode(
     lengths: Tensor | None,
     alibi_slopes: Tensor | None,
     scale: float | None,
+    mask: Tensor | None,
 ) -> Tensor:
     if keys.dtype == torch.uint8:
         keys, values = fp8.decode(keys), fp8.decode(values)
     length = keys.shape[2]
     counts = torch.full((len(q),), length, device=q.device) if lengths is None else lengths.long()
     ages = counts.clamp(0, length)[:, None] - 1 - torch.arange(length, device=q.device)
-    return out.copy_(_attend(q, keys, values, ages, ages < 0, alibi_slopes, scale))
+    is_ignored = ages < 0 if mask is None else (ages < 0) | ~mask
+    return out.copy_(_attend(q, keys, values, ages, is_ignored, alibi_slopes, scale))
 
 
 single_query_attention = define(
@@ -207,7 +213,7 @@ single_query_attention = define(
 )
 decode_attention = define(
     "decode_attention(Tensor q, Tensor keys, Tensor values, Tensor? lengths, Tensor? alibi_slopes, "
-    "float? scale) -> Tensor",
+    "float? scale, Tensor? mask) -> Tensor",
     extensions["_awq_ft_ext"],
     _decode_output,
     _fill_decode,

@@ -16,6 +16,7 @@ from kernels_py import decode_attention
 from kernels_py._bench.measure import require_close
 from kernels_py._bench.mixture import Experts, Routing
 from kernels_py._bench.samples import Weights
+from kernels_py._ops.attention import decode_attention as masked_attention
 from kernels_py._ops.copy_kv import copy_kv
 from kernels_py._plans import Problem, overriding
 from support import BF16, DTYPES, FP16, GPU_PATHS
@@ -84,6 +85,8 @@ def attention():
         if dtype != BF16:  # no address depends on which 16-bit type it is
             yield *step, None, None, context - 1, size // 4 * 2, 10000, heads != 9
             yield decode, q, keys, values, lengths if heads == 9 else None
+            mask = torch.rand(4, context) < torch.tensor([[0], [0.1], [0.9], [1]])
+            yield masked_attention, q, keys, values, None, None, None, mask
     for dtype, size in (FP16, 64), (FP16, 144), (FP32, 8):  # more blocks than SMs, so each has fewer warps
         yield decode, normal(dtype, 40, 4, size), *(normal(dtype, 40, 4, 19, size) for _ in range(2))
     unaligned = (normal(FP16, 1, 2, 150, 64, offset=1) for _ in range(2))

@@ -1,17 +1,16 @@
 """Reads a Hugging Face model's products from its configuration alone."""
 
-import importlib.util
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from kernels_py._cli.options import need_transformers
 from kernels_py._cli.tune.dense import DenseShape
 from kernels_py._cli.tune.workloads import Shape
+from kernels_py._models.siblings import SIBLINGS
 
-# Siblings that read the same input, which a client may join along N.
-FUSIONS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 AWQ_LAYOUTS = ("gemm", "gemv", "gemv_fast")
 
 
@@ -24,8 +23,7 @@ class Model(NamedTuple):
 
 
 def read(name: str) -> Model:
-    if importlib.util.find_spec("transformers") is None:
-        raise RuntimeError("--model needs transformers: pip install 'transformers>=5'")
+    need_transformers("--model")
     if name.startswith(("/", ".", "~")) and not Path(name).exists():
         raise ValueError(f"--model: {name} does not exist")
     import transformers
@@ -70,7 +68,7 @@ def _linear_layers(model: torch.nn.Module) -> Iterator[tuple[str, DenseShape]]:
 
 def _fused(layers: Mapping[str, Shape]) -> Iterator[Shape]:
     for parent in dict.fromkeys(name.rpartition(".")[0] for name in layers):
-        for children in FUSIONS:
+        for children in SIBLINGS:
             names = [f"{parent}.{child}" for child in children]
             if all(name in layers for name in names):
                 yield Shape(layers[names[0]].k, sum(layers[name].n for name in names))

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints on disk: their files, their configs and their layers' tensors."""

@@ -1,0 +1,67 @@
+"""Finds a checkpoint on disk or on the hub, and reads its config and headers."""
+
+import collections
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from kernels_py._arguments import FLOAT_DTYPES
+from kernels_py._checkpoints.formats import CODE_NAMES, FORMATS
+from kernels_py._checkpoints.scheme import Scheme, find_scheme, read_scheme
+from kernels_py._checkpoints.shards import OTHER_WEIGHTS, Entry, Shards, find_files, read_json
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"]
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    config: dict[str, Any]
+    scheme: Scheme | None  # None if it is dense
+    shards: Shards
+
+    def modules(self) -> dict[str, dict[str, Entry]]:
+        """The entries by their keys' module, then by the rest."""
+        modules: dict[str, dict[str, Entry]] = collections.defaultdict(dict)
+        for key, entry in self.shards.entries.items():
+            module, _, name = key.rpartition(".")
+            modules[module][name] = entry
+        return modules
+
+    def natural_dtype(self) -> torch.dtype:
+        """The 16-bit dtype of most dense weights. Configs often state the unquantized model's instead."""
+        sizes = dict.fromkeys(FLOAT_DTYPES, 0)
+        for key, entry in self.shards.entries.items():
+            if key.endswith(".weight") and entry.dtype in sizes:
+                sizes[entry.dtype] += entry.nbytes
+        return max(sizes, key=sizes.__getitem__)
+
+
+def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    name = os.fspath(name_or_folder)
+    folder = Path(name).expanduser()
+    is_local = folder.is_dir()
+    if not is_local:
+        if isinstance(name_or_folder, os.PathLike) or name.startswith(("/", ".", "~")) or folder.exists():
+            raise FileNotFoundError(f"{name} is not a folder")
+        folder = _download(name, revision, _SMALL_FILES)
+    if not (folder / "config.json").exists():
+        raise FileNotFoundError(f"{name} has no config.json")
+    config = read_json(folder / "config.json")
+    scheme = find_scheme(config, folder)  # before the weights are fetched
+    if not is_local:
+        folder = _download(name, revision, [*_SMALL_FILES, "*.safetensors"])
+    shards = Shards(find_files(folder))
+    if scheme is None and (found := CODE_NAMES & {key.rpartition(".")[2] for key in shards.entries}):
+        if found != {FORMATS["exl2"].codes}:
+            raise ValueError(f"{name} holds packed tensors ({min(found)}), but no quantization config")
+        scheme = read_scheme({"quant_method": "exl2"})  # older ones do not say so
+    return Checkpoint(folder, config, scheme, shards)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    ignored = ["*/*", *OTHER_WEIGHTS]
+    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))

@@ -1,0 +1,89 @@
+"""Writes the quantization config that other tools expect of each format."""
+
+import collections
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kernels_py._checkpoints.scheme import AWQ_FORMATS
+
+
+class Contents(NamedTuple):
+    group_sizes: Mapping[str, int]  # of each packed layer, as a config states them
+    left_dense: Sequence[str]  # the modules in blocks that have a matrix and are not packed
+    outside_blocks: Sequence[str]  # the linear layers that are not in a block and not packed
+    is_symmetric: bool = False
+    has_act_order: bool = False
+    has_packed_head: bool = False
+
+
+def write_config(format_name: str, contents: Contents) -> dict[str, Any]:
+    layers_of_size = collections.defaultdict(list)
+    for layer, size in contents.group_sizes.items():
+        layers_of_size[size].append(layer)
+    usual = max(layers_of_size, key=lambda size: len(layers_of_size[size]))
+    if format_name == "compressed-tensors":
+        return _compressed_tensors(contents, usual, layers_of_size)
+    if format_name.startswith("gptq"):
+        return _gptq(format_name, contents, usual)
+    if len(layers_of_size) > 1:
+        raise ValueError(f"an AWQ config has one group size, but the layers have {sorted(layers_of_size)}")
+    return {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": usual,
+        "zero_point": True,
+        "version": next(version for version, name in AWQ_FORMATS.items() if name == format_name),
+        "modules_to_not_convert": _awq_exclusions(contents) or None,
+    }
+
+
+def _awq_exclusions(contents: Contents) -> list[str]:
+    """AutoAWQ looks for these in the names within a block, so those serve unless the blocks differ."""
+
+    def within_block(name: str) -> str:
+        return re.split(r"\.\d+\.", name, maxsplit=1)[-1]
+
+    packed = set(map(within_block, contents.group_sizes))
+    return sorted(
+        {name if within_block(name) in packed else within_block(name) for name in contents.left_dense}
+    )
+
+
+def _gptq(format_name: str, contents: Contents, usual: int) -> dict[str, Any]:
+    dynamic: dict[str, dict[str, int]] = {f"-:^{re.escape(name)}$": {} for name in contents.left_dense}
+    for name, size in contents.group_sizes.items():
+        if size != usual:
+            dynamic[f"+:^{re.escape(name)}$"] = {"group_size": size}
+    config = {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": usual,
+        "desc_act": contents.has_act_order,
+        "sym": contents.is_symmetric,
+        "lm_head": contents.has_packed_head,
+        "checkpoint_format": format_name,
+    }
+    return config | ({"dynamic": dynamic} if dynamic else {})
+
+
+def _compressed_tensors(
+    contents: Contents, usual: int, layers_of_size: Mapping[int, list[str]]
+) -> dict[str, Any]:
+    def group(size: int) -> dict[str, Any]:
+        weights = {
+            "num_bits": 4,
+            "type": "int",
+            "symmetric": contents.is_symmetric,
+            "strategy": "channel" if size == -1 else "group",
+            "group_size": None if size == -1 else size,
+        }
+        return {"targets": ["Linear"] if size == usual else layers_of_size[size], "weights": weights}
+
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": group(size) for index, size in enumerate(layers_of_size)},
+        "ignore": [*contents.outside_blocks, *contents.left_dense],
+    }

@@ -1,0 +1,118 @@
+"""One packed layer of a checkpoint, checked from the headers alone."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, name_of
+from kernels_py._checkpoints.formats import FORMATS, Spec
+from kernels_py._checkpoints.scheme import Scheme
+from kernels_py._checkpoints.shards import Entry, Shards
+from kernels_py._layers.weights import Weights
+
+
+class Features(NamedTuple):
+    k: int
+    n: int
+    has_bias: bool
+
+
+class StoredLayer(NamedTuple):
+    name: str  # in the checkpoint
+    format: str
+    features: Features
+    group_size: int
+    entries: dict[str, Entry]  # by the last part of their keys
+
+    @property
+    def layout(self) -> str:
+        return FORMATS[self.format].layout
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries.values())
+
+    def keys(self) -> list[str]:
+        return [f"{self.name}.{name}" for name in self.entries]
+
+    def fetch(self, shards: Shards) -> dict[str, Tensor]:
+        return {name: shards.read(f"{self.name}.{name}") for name in self.entries}
+
+    def read(self, tensors: Mapping[str, Tensor]) -> Weights:
+        """From what `fetch` gives."""
+        k, n, has_bias = self.features
+        used = dict(tensors)
+        with blaming(self.name):
+            # AutoGPTQ writes a bias of zeros for a layer that has none.
+            if not has_bias and "bias" in used and used.pop("bias").any():
+                raise ValueError("it has a bias, but the config gives it none")
+            return FORMATS[self.format].read(Weights(self.layout, k, n, self.group_size, used))
+
+
+@contextlib.contextmanager
+def blaming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{layer}: {error}") from error
+
+
+def describe_layer(
+    name: str, features: Features, scheme: Scheme, entries: Mapping[str, Entry]
+) -> StoredLayer:
+    """`entries` are all that the checkpoint has under `name`."""
+    k, n, has_bias = features
+    with blaming(name):
+        if (rule := scheme.rule_for(name)) is None:
+            raise ValueError("it is packed, but the quantization config leaves it out")
+        group_size = k if rule.group_size == -1 else min(rule.group_size, k)
+        specs = _specs(scheme.format, k, n, group_size) | {"bias": Spec(FLOAT_DTYPES_AND_FP32, (n,), True)}
+        needed = {key for key, spec in specs.items() if not spec.is_optional}
+        conditions = {"bias": has_bias, FORMATS[scheme.format].order: rule.needs_order}
+        conditions["weight_zero_point"] = rule.stores_zeros
+        needed |= {key for key, is_needed in conditions.items() if is_needed and key in specs}
+        if not rule.stores_zeros:
+            del specs["weight_zero_point"]
+        if missing := sorted(needed - entries.keys()):
+            raise ValueError(f"the config calls for {' and '.join(missing)}, which the checkpoint lacks")
+        for key, entry in entries.items():
+            if key not in specs:
+                raise ValueError(f"it has a tensor {key}, which the config's {scheme.format} format lacks")
+            _expect(
+                key, entry, specs[key], f"{scheme.format} with K = {k}, N = {n} and groups of {group_size}"
+            )
+    return StoredLayer(name, scheme.format, features, group_size, dict(entries))
+
+
+@functools.lru_cache(maxsize=256)
+def _specs(format_name: str, k: int, n: int, group_size: int) -> dict[str, Spec]:
+    return FORMATS[format_name].specs(k, n, group_size)
+
+
+def _expect(key: str, entry: Entry, spec: Spec, claim: str) -> None:
+    has_shape = len(entry.shape) == len(spec.shape) and all(
+        wanted in (None, size) for wanted, size in zip(spec.shape, entry.shape, strict=True)
+    )
+    if not has_shape or entry.dtype not in spec.dtypes:
+        shape = ", ".join("any" if size is None else str(size) for size in spec.shape)
+        raise ValueError(
+            f"{key} is {name_of(entry.dtype)} {list(entry.shape)}, but the config ({claim}) "
+            f"calls for {' or '.join(map(name_of, spec.dtypes))} [{shape}]"
+        )
+
+
+def for_activations(weights: Weights, dtype: torch.dtype) -> Weights:
+    """The kernels take float16 scales with either dtype, and bfloat16 ones with bfloat16."""
+    tensors = dict(weights.tensors)
+    for name, tensor in weights.tensors.items():
+        if name == "bias":
+            tensors[name] = tensor.to(dtype)
+        elif tensor.is_floating_point() and tensor.dtype not in (torch.float16, dtype):
+            tensors[name] = tensor.half()
+            if not tensors[name].isfinite().all():
+                raise ValueError(f"its {name} do not fit float16")
+    return weights._replace(tensors=tensors)

@@ -1,0 +1,85 @@
+"""Writes a checkpoint's folder, which appears whole or not at all."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from kernels_py._checkpoints.scheme import SIDE_FILES
+from kernels_py._checkpoints.shards import INDEX_FILE, SINGLE_FILE
+
+_WEIGHT_SUFFIXES = {
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".gguf",
+    ".h5",
+    ".msgpack",
+    ".onnx",
+    ".ot",
+}
+
+
+def expect_free(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} exists and is not an empty folder")
+
+
+class Output:
+    def __init__(self, folder: Path, shard_count: int) -> None:
+        self._folder, self._count, self._written = folder, shard_count, 0
+        self._weight_map: dict[str, str] = {}
+        self.nbytes = 0
+
+    def write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        (self._folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+    def write_shard(self, tensors: dict[str, Tensor]) -> None:
+        self._written += 1
+        name = (
+            SINGLE_FILE if self._count == 1 else f"model-{self._written:05}-of-{self._count:05}.safetensors"
+        )
+        try:
+            save_file(tensors, self._folder / name, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"could not write {name}: {error}") from error
+        shutil.copymode(self._folder / "config.json", self._folder / name)  # safetensors ignores the umask
+        self._weight_map.update(dict.fromkeys(tensors, name))
+        self.nbytes += sum(tensor.nbytes for tensor in tensors.values())
+        if self._written == self._count > 1:
+            self.write_json(
+                INDEX_FILE, {"metadata": {"total_size": self.nbytes}, "weight_map": self._weight_map}
+            )
+
+    def copy_companions(self, source: Path) -> None:
+        """The tokenizer, the licence and the like."""
+        for file in source.iterdir():
+            is_stale = file.name in ("config.json", *SIDE_FILES) or not _WEIGHT_SUFFIXES.isdisjoint(
+                file.suffixes
+            )
+            if file.is_file() and not is_stale:
+                shutil.copyfile(file, self._folder / file.name)
+
+
+@contextlib.contextmanager
+def writing(folder: Path, config: Mapping[str, Any], shard_count: int) -> Iterator[Output]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".awq-kernels-partial-", dir=folder.parent) as scratch:
+        staged = Path(scratch, "checkpoint")  # a folder of its own gets the user's usual permissions
+        staged.mkdir()
+        output = Output(staged, shard_count)
+        output.write_json("config.json", config)
+        yield output
+        expect_free(folder)
+        if folder.exists():
+            folder.rmdir()
+        staged.rename(folder)

@@ -1,0 +1,145 @@
+"""What `convert` makes of each layer: a dense one rounded, or a packed one in another layout."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from kernels_py._checkpoints.checkpoint import Checkpoint
+from kernels_py._checkpoints.formats import FORMATS, SYMMETRIC_ZEROS
+from kernels_py._checkpoints.layer import StoredLayer, blaming, for_activations
+from kernels_py._convert import pack
+from kernels_py._layers.weights import Weights, groups_in_order, has_equal_runs, in_layout
+from kernels_py._models.skeleton import Place
+from kernels_py._models.survey import NUMBER, Survey
+from kernels_py._quantize import quantize
+
+GROUP_SIZES = (128, 64, 32)  # rounding takes the first that suits every layer that any of them suits
+_ROUTERS = ("gate", "router", "shared_expert_gate")  # tiny, and a small error changes their choice
+
+
+class Recipe(NamedTuple):
+    keys: list[str]  # that it replaces; the first is the largest
+    group_size: int  # as a config states it
+    make: Callable[[torch.device], Weights]
+    is_symmetric: bool = False
+    has_act_order: bool = False
+
+
+def repacking(checkpoint: Checkpoint, found: Survey, format_name: str) -> dict[str, Recipe]:
+    scheme, layout = checkpoint.scheme, FORMATS[format_name].layout
+    assert scheme is not None
+    if scheme.format == "exl2":
+        raise ValueError(
+            "EXL2's mixed widths and scales fit no 4-bit format; convert the dense model instead"
+        )
+    if found.activation_scales and layout == "gptq":
+        raise ValueError(f"{next(iter(found.activation_scales))} has activation scales, which only AWQ holds")
+
+    def make(layer: StoredLayer, device: torch.device) -> Weights:
+        weights = layer.read(layer.fetch(checkpoint.shards))
+        weights.tensors.pop("bias", None)
+        with blaming(layer.name):
+            # Only compressed-tensors' readers know bfloat16 scales.
+            weights = for_activations(
+                weights, torch.bfloat16 if format_name == "compressed-tensors" else torch.float16
+            )
+            return in_layout(weights.copied_to(device), layout)
+
+    recipes = {}
+    for layer in found.layers():
+        rule, weights = scheme.rule_for(layer.name), layer.read(layer.fetch(checkpoint.shards))
+        assert rule is not None
+        is_regular = has_equal_runs(weights) and weights.k % rule.group_size == 0
+        with blaming(layer.name):
+            if not is_regular and not format_name.startswith("gptq"):
+                raise ValueError("it has act-order or a short last group, which only gptq and gptq_v2 hold")
+            FORMATS[format_name].specs(weights.k, weights.n, weights.group_size)
+        codes = FORMATS[scheme.format].codes
+        names = [codes, *(name for name in layer.entries if name not in (codes, "bias"))]
+        if "bias" in layer.entries and not layer.features.has_bias:
+            names.append("bias")
+        g_idx = weights.tensors.get("g_idx")
+        recipes[layer.name] = Recipe(
+            [f"{layer.name}.{name}" for name in names],
+            rule.group_size,
+            partial(make, layer),
+            weights.layout == "gptq" and bool((weights.tensors["qzeros"] == SYMMETRIC_ZEROS).all()),
+            g_idx is not None and not g_idx.equal(groups_in_order(weights.k, weights.group_size, "cpu")),
+        )
+    return recipes
+
+
+def rounding(
+    model: Any, checkpoint: Checkpoint, found: Survey, format_name: str, group_size: int | None
+) -> tuple[dict[str, Recipe], dict[str, str]]:
+    """Also gives the layers that stay dense, with the reasons."""
+    places, refused = _dense_layers(model, checkpoint, found)
+    trials = {
+        size: _refusals(places, format_name, size) for size in ([group_size] if group_size else GROUP_SIZES)
+    }
+    size = min(trials, key=lambda size: len(trials[size]))
+    refused |= trials[size]
+    layout = FORMATS[format_name].layout
+
+    def make(name: str, device: torch.device) -> Weights:
+        k, n, _ = places[name].features
+        weight = checkpoint.shards.read(f"{name}.weight").to(device)
+        weight = weight if type(found.names.modules[places[name].path]) is Conv1D else weight.T
+        # compressed-tensors casts scales to the model's dtype as it loads.
+        keeps_dtype = format_name == "compressed-tensors" and weight.dtype == torch.bfloat16
+        with blaming(name):
+            values = quantize(weight, size, scale_dtype=torch.bfloat16 if keeps_dtype else torch.float16)
+            tensors, rows = pack(*values, layout=layout)._asdict(), k // len(values.scales)
+        if layout == "gptq":
+            tensors["g_idx"] = groups_in_order(k, rows, device)
+        return Weights(layout, k, n, rows, tensors)
+
+    names = [name for name in places if name not in refused]
+    return {name: Recipe([f"{name}.weight"], size, partial(make, name)) for name in names}, refused
+
+
+def _dense_layers(
+    model: Any, checkpoint: Checkpoint, found: Survey
+) -> tuple[dict[str, Place], dict[str, str]]:
+    """Those in the language model's blocks. A vision tower, the embedding and the head stay dense."""
+    decoder = model.get_decoder() if model.config.sub_configs else model
+    inside = {id(module) for module in decoder.modules()}
+    places, refused = {}, {}
+    for name, entries in checkpoint.modules().items():
+        is_matrix = "weight" in entries and len(entries["weight"].shape) == 2
+        if not is_matrix or not NUMBER.search(f"{name}.") or name.rpartition(".")[2] in _ROUTERS:
+            continue
+        try:
+            place = found.names.place_of(name)
+        except ValueError as error:
+            refused[name] = str(error)
+            continue
+        if place and id(found.names.modules[place.path]) in inside:
+            places[name] = place
+    for key, entry in checkpoint.shards.entries.items():
+        if len(entry.shape) == 3 and "experts" in key:
+            refused[key] = "its experts are stored as one tensor"
+    return places, refused
+
+
+def _refusals(places: dict[str, Place], format_name: str, group_size: int) -> dict[str, str]:
+    """By layer. The experts of a block are packed all together or not at all."""
+    of_shape = {
+        features: _refusal(features.k, features.n, format_name, group_size)
+        for features in {place.features for place in places.values()}
+    }
+    of_path = {place.path: reason for place in places.values() if (reason := of_shape[place.features])}
+    return {name: of_path[place.path] for name, place in places.items() if place.path in of_path}
+
+
+def _refusal(k: int, n: int, format_name: str, group_size: int) -> str | None:
+    if k % group_size != 0:
+        return f"K = {k} is not a multiple of the group size, {group_size}"
+    try:
+        FORMATS[format_name].specs(k, n, group_size)
+    except ValueError as error:
+        return str(error)
+    return None

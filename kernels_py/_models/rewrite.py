@@ -1,0 +1,120 @@
+"""Rewrites a checkpoint in a 4-bit format, one shard at a time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from kernels_py._checkpoints.checkpoint import Checkpoint
+from kernels_py._checkpoints.configs import Contents, write_config
+from kernels_py._checkpoints.formats import FORMATS
+from kernels_py._checkpoints.output import writing
+from kernels_py._checkpoints.scheme import CONFIG_KEYS
+from kernels_py._models.recipes import Recipe, repacking, rounding
+from kernels_py._models.skeleton import build_skeleton
+from kernels_py._models.survey import NUMBER, Survey, survey
+
+_MOST_MAPPED_BYTES = 16 << 20  # of the input, before its pages are let go
+
+
+class Report(NamedTuple):
+    packed: int
+    group_sizes: list[int]
+    left_dense: dict[str, str]  # name to reason
+    nbytes: int
+
+
+def rewrite(
+    checkpoint: Checkpoint,
+    folder: Path,
+    format_name: str,
+    group_size: int | None,
+    device: torch.device,
+    trust_remote_code: bool,
+) -> Report:
+    if folder.is_relative_to(checkpoint.folder.resolve()):
+        raise ValueError(f"{folder} lies within the input, which is never written to")
+    model = build_skeleton(checkpoint, trust_remote_code)
+    found = survey(model, checkpoint)
+    if checkpoint.scheme is None:
+        recipes, refused = rounding(model, checkpoint, found, format_name, group_size)
+    else:
+        recipes, refused = repacking(checkpoint, found, format_name), {}
+    if not recipes:
+        reasons = [f"; {name}: {reason}" for name, reason in refused.items()]
+        raise ValueError(f"no layer can be packed{''.join(reasons[:1])}")
+    sizes = sorted({recipe.group_size for recipe in recipes.values()})
+    if group_size is not None and sizes != [group_size]:
+        raise ValueError(f"the input has groups of {sizes}; another size would take a second rounding")
+
+    contents = _contents(model, checkpoint, found, recipes)
+    config = _without_quantization(checkpoint.config) | {
+        "quantization_config": write_config(format_name, contents)
+    }
+    shards = checkpoint.shards
+    keys_of_file: dict[Path, list[str]] = {file: [] for file in shards.files}
+    for key, entry in shards.entries.items():
+        keys_of_file[entry.file].append(key)
+    layer_of_key = {key: name for name, recipe in recipes.items() for key in recipe.keys}
+    total, mapped = sum(entry.nbytes for entry in shards.entries.values()), 0
+    with (
+        writing(folder, config, len(shards.files)) as output,
+        tqdm(total=total, unit="B", unit_scale=True, desc="Converting") as progress,
+    ):
+        for keys in keys_of_file.values():
+            tensors: dict[str, Tensor] = {}
+            for key in keys:
+                if (name := layer_of_key.get(key)) is None:
+                    tensors[key] = shards.read(key).clone()
+                elif key == recipes[name].keys[0]:  # its other tensors may lie in other shards
+                    tensors |= _stored_form(name, recipes[name], format_name, contents, device)
+                progress.update(shards.entries[key].nbytes)
+                if (mapped := mapped + shards.entries[key].nbytes) > _MOST_MAPPED_BYTES:
+                    shards.close()
+                    mapped = 0
+            output.write_shard(tensors)
+        output.copy_companions(checkpoint.folder)
+    return Report(len(recipes), sizes, refused, output.nbytes)
+
+
+def _stored_form(
+    name: str, recipe: Recipe, format_name: str, contents: Contents, device: torch.device
+) -> dict[str, Tensor]:
+    tensors = FORMATS[format_name].write(recipe.make(device))
+    tensors.pop("weight_g_idx", None)
+    if contents.is_symmetric:
+        tensors.pop("weight_zero_point", None)
+    return {f"{name}.{key}": tensor.contiguous().cpu() for key, tensor in tensors.items()}
+
+
+def _contents(model: Any, checkpoint: Checkpoint, found: Survey, recipes: Mapping[str, Recipe]) -> Contents:
+    matrices = [
+        name
+        for name, entries in checkpoint.modules().items()
+        if name not in recipes and "weight" in entries and len(entries["weight"].shape) == 2
+    ]
+    outside = [
+        path
+        for path, module in found.names.modules.items()
+        if isinstance(module, nn.Linear) and not NUMBER.search(f"{path}.") and path not in found.linears
+    ]
+    head = model.get_output_embeddings()
+    return Contents(
+        {name: recipe.group_size for name, recipe in recipes.items()},
+        [name for name in matrices if NUMBER.search(f"{name}.")],
+        outside,
+        all(recipe.is_symmetric for recipe in recipes.values()),
+        any(recipe.has_act_order for recipe in recipes.values()),
+        any(found.names.modules[path] is head for path in found.linears),
+    )
+
+
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(value) if key == "text_config" and value else value
+        for key, value in config.items()
+        if key not in CONFIG_KEYS
+    }

@@ -1,0 +1,122 @@
+import pytest
+import torch
+import transformers
+
+from checkpoints import LOGIT_ERRORS, make_pair, some_tokens
+from kernels_py import load_model
+from support import BF16, FP16, assert_same, relative_error
+
+peft = pytest.importorskip("peft")
+
+
+def with_lora(model, targets="all-linear", **options):
+    """The same adapters on any model, with neither matrix zero."""
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets, **options))
+    generator = torch.Generator().manual_seed(0)
+    for _, parameter in sorted(trained(model).items()):
+        parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 16)
+    return model
+
+
+def trained(model):
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def gradients(model):
+    tokens = some_tokens(model.device)
+    (256 * model(tokens, labels=tokens).loss).backward()  # scaled, as float16 training is
+    return {name: parameter.grad for name, parameter in trained(model).items()}
+
+
+def assert_same_gradients(model, twin, dtype):
+    got, expected = gradients(model), gradients(twin)
+    assert got.keys() == expected.keys()
+    assert max(relative_error(got[name], expected[name]) for name in got) < 2 * LOGIT_ERRORS[dtype]
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize("kind", ["awq", "awq_gemv", "awq_gemv_fast", "act_order", "compressed", "exl2"])
+def test_gradients_match_the_dense_models(tmp_path, device, kind, dtype):
+    pair = make_pair(tmp_path, kind, dtype=dtype)
+    model = with_lora(load_model(pair.packed, device=device))
+    assert len(trained(model)) == 2 * 7 * 2
+    assert_same_gradients(model, with_lora(pair.twin(device)), dtype)
+
+
+@pytest.mark.parametrize("kind", ["awq", "act_order"])
+def test_gradients_pass_through_experts(tmp_path, device, kind):
+    pair, targets = make_pair(tmp_path, kind, "mixtral"), ["q_proj", "v_proj"]
+    model = with_lora(load_model(pair.packed, device=device), targets)
+    assert_same_gradients(model, with_lora(pair.twin(device), targets), FP16)
+
+
+def test_after_pefts_own_preparation_with_checkpointing(tmp_path, device):
+    pair = make_pair(tmp_path)
+    model = peft.prepare_model_for_kbit_training(load_model(pair.packed, device=device))
+    model.gradient_checkpointing_enable()
+    assert_same_gradients(with_lora(model).train(), with_lora(pair.twin(device)), FP16)
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+def test_a_few_steps_lower_the_loss_and_the_adapter_loads_again(tmp_path, device, dtype):
+    pair, tokens = make_pair(tmp_path), some_tokens(device)
+    model = peft.get_peft_model(
+        load_model(pair.packed, device=device, dtype=dtype),
+        peft.LoraConfig(target_modules=["k_proj", "up_proj"]),
+    )
+    optimizer, losses = torch.optim.Adam(trained(model).values(), 0.01), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        (loss := model(tokens, labels=tokens).loss).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < 0.6 * losses[0]
+
+    model.save_pretrained(tmp_path / "adapter")
+    first, second = (load_model(pair.packed, device=device, dtype=dtype) for _ in range(2))
+    second.load_adapter(str(tmp_path / "adapter"))
+    with torch.no_grad():
+        expected = model(tokens).logits
+        assert_same(peft.PeftModel.from_pretrained(first, tmp_path / "adapter")(tokens).logits, expected)
+        assert relative_error(second(tokens).logits, expected) < LOGIT_ERRORS[dtype]
+
+
+def test_transformers_trainer(tmp_path):
+    model = with_lora(load_model(make_pair(tmp_path).packed, device="cpu", dtype=BF16))
+    arguments = transformers.TrainingArguments(
+        tmp_path / "run",
+        max_steps=6,
+        learning_rate=0.01,
+        logging_steps=1,
+        bf16=True,
+        use_cpu=True,
+        report_to=[],
+    )
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=[{"input_ids": t, "labels": t} for t in some_tokens()]
+    )
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_no_dense_weights_are_kept_for_the_backward_pass(tmp_path):
+    model, kept = with_lora(load_model(make_pair(tmp_path).packed, device="cpu")), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (kept.append(t), t)[1], lambda t: t):
+        model(some_tokens(batch=1, length=2))
+    assert max(t.numel() for t in kept if t.dtype == torch.int32) == 128 * 512 // 8
+    assert max(t.numel() for t in kept if t.is_floating_point()) == model.lm_head.weight.numel()
+
+
+@pytest.mark.parametrize("safe", [False, True])
+def test_merging_is_refused_and_loses_nothing(tmp_path, safe):
+    model = with_lora(load_model(make_pair(tmp_path).packed, device="cpu"))
+    before = model(some_tokens()).logits
+    with pytest.raises(RuntimeError, match="adapters cannot be merged"):
+        model.merge_and_unload(safe_merge=safe)
+    assert_same(model(some_tokens()).logits, before)
+
+
+def test_dora_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match="no dense weight"):
+        with_lora(load_model(make_pair(tmp_path).packed, device="cpu"), use_dora=True)

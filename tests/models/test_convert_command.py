@@ -1,0 +1,242 @@
+import json
+import os
+import signal
+
+import pytest
+import torch
+import transformers
+
+from checkpoints import (
+    GROUP,
+    assert_is_twin,
+    assert_same_tensors,
+    edit_config,
+    gptq,
+    make_pair,
+    read_config,
+    read_tensors,
+    some_tokens,
+)
+from kernels_py import load_model
+from kernels_py._checkpoints.output import Output
+from kernels_py._cli.convert import FORMATS
+from support import BF16, FP16, assert_same
+
+
+@pytest.fixture
+def convert(cli, tmp_path):
+    def run(source, format_name, *options, device="cpu"):
+        output = tmp_path / f"out-{len(list(tmp_path.iterdir()))}"
+        status, run.out, run.err = cli(
+            "convert", source, output, "--format", format_name, "--device", device, *options
+        )
+        assert status == 0, run.err
+        return output
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli, tmp_path):
+    def run(source, *options, output=tmp_path / "out"):
+        before = contents_of(tmp_path)
+        status, _, err = cli("convert", source, output, "--device", "cpu", *options)
+        assert (status, contents_of(tmp_path)) == (1, before)
+        return err
+
+    return run
+
+
+def contents_of(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("target", FORMATS)
+@pytest.mark.parametrize(
+    ("kind", "own"),
+    [("awq", "awq"), ("awq_gemv", "awq_gemv"), ("gptq_v2", "gptq_v2"), ("compressed", "compressed-tensors")],
+)
+def test_there_and_back_gives_the_same_bits(tmp_path, convert, kind, own, target):
+    pair = make_pair(tmp_path, kind, "qwen2", shards=3)
+    before = contents_of(pair.packed)
+    there = convert(pair.packed, target)
+    assert "Converting: 100%" in convert.err
+    assert len(list(there.glob("*.safetensors"))) == 3
+    assert_is_twin(load_model(there, device="cpu"), pair)
+    assert_same_tensors(read_tensors(convert(there, own)), read_tensors(pair.packed))
+    assert contents_of(pair.packed) == before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", FORMATS)
+def test_a_gpu_repacks_as_the_cpu_does(tmp_path, convert, target):
+    source = make_pair(tmp_path, "compressed").packed
+    assert_same_tensors(*(read_tensors(convert(source, target, device=device)) for device in ("cuda", "cpu")))
+
+
+def test_act_order_and_symmetry_carry_over(tmp_path, convert):
+    pair = make_pair(tmp_path / "a", "compressed_act_order")
+    there = convert(pair.packed, "gptq")
+    assert read_config(there)["quantization_config"].items() >= {"desc_act": True, "sym": False}.items()
+    assert_is_twin(load_model(there, device="cpu"), pair)
+
+    pair = make_pair(tmp_path / "b", "compressed_symmetric")
+    there = convert(pair.packed, "gptq")
+    assert read_config(there)["quantization_config"].items() >= {"desc_act": False, "sym": True}.items()
+    assert_same_tensors(read_tensors(convert(there, "compressed-tensors")), read_tensors(pair.packed))
+
+
+def test_layers_with_their_own_settings(tmp_path, convert, refusal):
+    sizes = {"model.layers.0.mlp.up_proj": None, "model.layers.1.mlp.up_proj": 64}
+    pair = make_pair(tmp_path, "gptq", group_size=lambda name: sizes.get(name, GROUP))
+    edit_config(pair.packed, quantization_config=gptq(dynamic={r".*1\.mlp\.up": {"group_size": 64}}))
+    there = convert(pair.packed, "compressed-tensors")
+    assert read_config(there)["quantization_config"]["ignore"] == ["lm_head", "model.layers.0.mlp.up_proj"]
+    assert_is_twin(load_model(convert(there, "gptq_v2"), device="cpu"), pair)
+    assert "an AWQ config has one group size, but the layers have [32, 64]" in refusal(pair.packed)
+
+
+@pytest.mark.parametrize("target", FORMATS)
+@pytest.mark.parametrize(("name", "count"), [("qwen2", 14), ("gpt2", 8), ("qwen2_moe", 19)])
+@torch.no_grad()
+def test_rounding_moves_no_weight_by_more_than_half_a_step(tmp_path, convert, device, name, count, target):
+    pair = make_pair(tmp_path, "awq", name, dtype=BF16)
+    model = load_model(
+        convert(pair.dense, target, "--group-size", 64, device=device), device=device, dtype=FP16
+    )
+    assert f"Packed {count} layers to 4 bits, group size 64." in convert.out
+    twin, eye = pair.twin(device), torch.eye(128, device=device)
+    path = "transformer.h.1.mlp.c_fc" if name == "gpt2" else "model.layers.0.self_attn.v_proj"
+    got, expected = (
+        layer(eye) - layer(0 * eye) for layer in (each.get_submodule(path) for each in (model, twin))
+    )
+    groups = expected.unflatten(0, (2, 64))
+    step = (groups.amax(1).clamp(min=0) - groups.amin(1).clamp(max=0)) / 15
+    assert ((got - expected).abs() <= 0.5 * step.repeat_interleave(64, 0) + 2e-3).all()  # the bias rounds too
+    tokens = some_tokens(device)
+    assert (
+        torch.cosine_similarity(model(tokens).logits.flatten().float(), twin(tokens).logits.flatten(), 0)
+        > 0.9
+    )
+
+
+def test_the_group_size_suits_the_model_and_the_rest_is_reported(tmp_path, convert):
+    pair = make_pair(tmp_path / "a", intermediate_size=192)
+    assert read_config(convert(pair.dense, "awq"))["quantization_config"]["group_size"] == 64
+    there = convert(pair.dense, "awq", "--group-size", 128)
+    assert (
+        "Left 2 layers dense, such as model.layers.0.mlp.down_proj: K = 192 is not a multiple" in convert.out
+    )
+    assert read_config(there)["quantization_config"]["modules_to_not_convert"] == ["mlp.down_proj"]
+    assert type(load_model(there, device="cpu").model.layers[0].mlp.down_proj) is torch.nn.Linear
+
+
+def test_a_vision_tower_stays_dense(tmp_path, convert):
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**shape, image_size=8, patch_size=4),
+        text_config=transformers.LlamaConfig(**shape, vocab_size=97),
+        image_token_index=96,
+    )
+    dense = transformers.LlavaForConditionalGeneration(config).half()
+    dense.save_pretrained(tmp_path / "dense")
+    there = convert(tmp_path / "dense", "awq")
+    assert "Packed 7 layers" in convert.out
+    model = load_model(there, device="cpu")
+    inputs = {"input_ids": torch.tensor([[96] * 4 + [5, 6]]), "pixel_values": torch.randn(1, 3, 8, 8).half()}
+    assert (
+        torch.cosine_similarity(*(each(**inputs).logits.flatten().float() for each in (model, dense)), 0)
+        > 0.98
+    )
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(read_tensors(tmp_path / "saved"), read_tensors(there))
+
+
+def test_the_other_files_come_along_but_no_stale_ones(tmp_path, convert):
+    source = make_pair(tmp_path, "gptq", shards=2).packed
+    (source / "quantize_config.json").write_text(json.dumps(gptq()))
+    for name in "tokenizer.json", "LICENSE", "pytorch_model.bin", "pytorch_model.bin.index.json":
+        (source / name).write_text(name)
+    there = convert(source, "awq")
+    shards = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
+    kept = [
+        "LICENSE",
+        "config.json",
+        "generation_config.json",
+        *shards,
+        "model.safetensors.index.json",
+        "tokenizer.json",
+    ]
+    assert sorted(file.name for file in there.iterdir()) == kept
+    assert {file.stat().st_mode for file in there.iterdir()} == {(source / "LICENSE").stat().st_mode}
+    assert there.stat().st_mode == source.stat().st_mode
+    assert_same(
+        *(
+            torch.tensor(len(read_tensors(there))),
+            torch.tensor(len(json.loads((there / kept[5]).read_text())["weight_map"])),
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "options", "message"),
+    [
+        (
+            "act_order",
+            "llama",
+            [],
+            "it has act-order or a short last group, which only gptq and gptq_v2 hold",
+        ),
+        ("act_order", "llama", ["--format", "compressed-tensors"], "it has act-order"),
+        ("exl2", "llama", [], "EXL2's mixed widths and scales fit no 4-bit format"),
+        ("awq", "falcon", ["--format", "gptq"], "has activation scales, which only AWQ holds"),
+        (
+            "awq",
+            "llama",
+            ["--group-size", 64],
+            "the input has groups of [32]; another size would take a second",
+        ),
+        ("awq", "llama", ["--group-size", 0], "--group-size: expected a positive number or -1"),
+    ],
+)
+def test_what_cannot_be_converted(tmp_path, refusal, kind, name, options, message):
+    assert message in refusal(make_pair(tmp_path, kind, name).packed, *options)
+
+
+def test_outputs_that_would_lose_something(tmp_path, refusal, cli):
+    pair = make_pair(tmp_path)
+    (tmp_path / "link").symlink_to(pair.packed)
+    for output in pair.packed, pair.dense, pair.dense / "config.json":
+        assert "exists and is not an empty folder" in refusal(pair.packed, output=output)
+    for output in pair.packed / "inner", tmp_path / "link" / "inner":
+        assert "lies within the input" in refusal(pair.packed, output=output)
+    (tmp_path / "empty").mkdir()
+    assert cli("convert", pair.packed, tmp_path / "empty", "--device", "cpu")[0] == 0
+
+
+def test_a_bad_layer_late_in_the_file_leaves_nothing(tmp_path, refusal):
+    from checkpoints import write_tensors
+
+    source = make_pair(tmp_path).dense
+    tensors = read_tensors(source)
+    tensors["model.layers.1.self_attn.v_proj.weight"][0, 0] = torch.nan
+    write_tensors(source, tensors, 3)
+    assert "model.layers.1.self_attn.v_proj: weight: expected finite values" in refusal(source)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_being_stopped_leaves_nothing(tmp_path, cli, monkeypatch, number, status):
+    source, write = make_pair(tmp_path, shards=3).packed, Output.write_shard
+    before = contents_of(tmp_path)
+
+    def write_and_stop(output, tensors):
+        write(output, tensors)
+        assert not (tmp_path / "out").exists()
+        os.kill(os.getpid(), number)
+
+    monkeypatch.setattr(Output, "write_shard", write_and_stop)
+    try:
+        got = cli("convert", source, tmp_path / "out", "--device", "cpu")[0]
+    except SystemExit as stop:
+        got = stop.code
+    assert (got, contents_of(tmp_path)) == (status, before)
