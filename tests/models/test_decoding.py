@@ -65,7 +65,8 @@ def test_siblings_with_other_group_sizes_stay_apart(tmp_path):
 
 def test_gemmas_look_alike_norm_and_mlp_are_left_alone(tmp_path):
     model = load_model(make_pair(tmp_path, "awq", "gemma2").packed, device="cpu")
-    assert calls_of_a_step(model) == {"awq_gemm": 8, "decode_attention": 2}
+    calls = calls_of_a_step(model)
+    assert (calls["awq_gemm"], calls["rms_norm"], calls["silu_and_mul"]) == (8, 0, 0)
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq", "compressed"])

@@ -5,12 +5,18 @@ import argparse
 import torch
 
 from kernels_py._cli import options
-from kernels_py._cli.bench import attention, elementwise, experts, matmul
+from kernels_py._cli.bench import attention, elementwise, experts, matmul, model
 from kernels_py._native import extension_of_layout
 from kernels_py._plans import force_main_loop
 from kernels_py._tuning import table
 
-SUITES = {"matmul": matmul, "attention": attention, "experts": experts, "elementwise": elementwise}
+SUITES = {
+    "matmul": matmul,
+    "attention": attention,
+    "experts": experts,
+    "elementwise": elementwise,
+    "model": model,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the activations; the gemm layout's matmul runs in both (default: %(default)s)",
     )
     options.add_device(parser)
-    products = parser.add_argument_group("the matmul and experts suites")
+    products = parser.add_argument_group("the matmul, experts and model suites")
     options.add_group_size(products, 128)
     options.add_main_loop(products)
     matmul.add_arguments(parser.add_argument_group("the matmul suite"))
+    model.add_arguments(parser.add_argument_group("the model suite"))
 
 
 def run(arguments: argparse.Namespace) -> int:
