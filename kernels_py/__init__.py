@@ -11,6 +11,7 @@ __all__ = [
     "QuantLinear",
     "RowParallelLinear",
     "convert",
+    "cuda_graphs",
     "decode_attention",
     "find_solutions",
     "force_main_loop",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from kernels_py._layers.linear import QuantLinear
     from kernels_py._layers.parallel import ColumnParallelLinear, RowParallelLinear
     from kernels_py._models.cache import FP8Cache
+    from kernels_py._models.graphs import cuda_graphs
     from kernels_py._models.load import load_model
     from kernels_py._models.quantizer import patch_transformers
     from kernels_py._pack_exl2 import pack_exl2
@@ -45,6 +47,7 @@ _HOMES = {
     "QuantLinear": "_layers.linear",
     "RowParallelLinear": "_layers.parallel",
     "convert": "_convert",
+    "cuda_graphs": "_models.graphs",
     "decode_attention": "_attention",
     "find_solutions": "_tuning.solutions",
     "force_main_loop": "_plans",

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from kernels_py._bench import timing
 from kernels_py._convert import pack
-from kernels_py._models import graphs
+from kernels_py._models.graphs import cuda_graphs
 from kernels_py._ops.matmul import awq_dequantize
 
 PROMPT, FEW_TOKENS, MANY_TOKENS = 128, 16, 144
@@ -91,7 +91,7 @@ def decode(model: Any, mode: str, batch: int) -> tuple[float, torch.Tensor]:
             cache.reset()
         return model.generate(tokens, max_new_tokens=count, **options, **more)
 
-    with graphs.replaying(model) if mode == "graph" else contextlib.nullcontext():
+    with cuda_graphs(model) if mode == "graph" else contextlib.nullcontext():
         # With one token to choose from, both models take the same path.
         only_one = {
             "prefix_allowed_tokens_fn": lambda *_: [1],

@@ -39,7 +39,7 @@ class Format:
         }
 
     def read(self, stored: Weights) -> Weights:
-        """`stored` holds the file's tensors. The codes, here and in `write`, are at most transposed in view."""
+        """`stored` holds the file's tensors. Here and in `write`, the codes are a view of those given."""
         return stored
 
     def write(self, weights: Weights) -> dict[str, Tensor]:

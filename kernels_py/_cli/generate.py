@@ -91,6 +91,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _generate(model: Any, inputs: Any, length: int, streamer: Any, is_fp8: bool, is_split: bool) -> None:
+    from transformers import StaticCache
+
     from kernels_py._models import graphs
     from kernels_py._models.cache import FP8Cache
 
@@ -100,7 +102,7 @@ def _generate(model: Any, inputs: Any, length: int, streamer: Any, is_fp8: bool,
         "do_sample": False,
         "cache_implementation": None,
     }
-    is_static = not is_split and graphs.can_replay(model)
+    is_static = not is_split and graphs.can_replay(model, StaticCache(model.config, length))
     if is_fp8:
         has_newer_name = "cache" in inspect.signature(model.forward).parameters
         settings["cache" if has_newer_name else "past_key_values"] = FP8Cache(
@@ -108,7 +110,7 @@ def _generate(model: Any, inputs: Any, length: int, streamer: Any, is_fp8: bool,
         )
     elif is_static:
         settings["cache_implementation"] = "static"
-    with graphs.replaying(model):
+    with graphs.cuda_graphs(model):
         model.generate(**inputs, **settings, num_beams=1, streamer=streamer)
 
 

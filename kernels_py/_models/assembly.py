@@ -10,7 +10,7 @@ from torch import nn
 from kernels_py._checkpoints.shards import Shards
 from kernels_py._layers.collectives import Team
 from kernels_py._layers.weights import Weights
-from kernels_py._models import sharding
+from kernels_py._models import self_attention, sharding
 from kernels_py._models.blocks import ScaledActivation, stand_in_for
 from kernels_py._models.experts import PackedExperts
 from kernels_py._models.linear import PackedLinear, Siblings
@@ -38,6 +38,7 @@ def prepare(model: Any, found: Survey, dtype: torch.dtype, team: Team | None) ->
             _introduce_siblings(module)
         if (stand_in := stand_in_for(module)) is not None:
             model.set_submodule(path, stand_in)
+    self_attention.install(model)
     _untie_packed_layers(model, found)
     _hide_packed_tensors(model, found)
 

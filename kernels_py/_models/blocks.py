@@ -1,6 +1,7 @@
 """Stand-ins for the norms, gated MLPs and activations around the packed layers."""
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from kernels_py._layers.collectives import needs_gradient
-from kernels_py._models.linear import PackedLinear
+from kernels_py._models.linear import can_run_as_one
 from kernels_py._ops.activation import silu_and_mul
 from kernels_py._ops.norm import rms_norm
 
@@ -35,7 +36,7 @@ class RMSNorm(nn.Module):
 
 
 class GatedMlp(nn.Module):
-    gate_proj: nn.Module
+    gate_proj: Any
     up_proj: nn.Module
     down_proj: nn.Module
     act_fn: nn.Module
@@ -48,13 +49,7 @@ class GatedMlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj, self.up_proj
-        if (
-            isinstance(gate, PackedLinear)
-            and isinstance(up, PackedLinear)  # and not an adapter around one
-            and gate.siblings.are_joined
-            and not needs_gradient(x)
-            and not any(each._forward_hooks or each._forward_pre_hooks for each in (gate, up, self.act_fn))
-        ):
+        if can_run_as_one(gate, up) and not needs_gradient(x) and not self.act_fn._forward_hooks:
             inner = gated(gate.multiply(x))
         else:
             inner = self.act_fn(gate(x)) * up(x)

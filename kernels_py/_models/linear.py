@@ -69,6 +69,16 @@ class PackedLinear(PackedModule, nn.Linear):
         return f"in_features={self.in_features}, out_features={self.out_features}, format={stored.format!r}"
 
 
+def can_run_as_one(*layers: nn.Module) -> bool:
+    """Whether the first one's `multiply` can replace their calls, with no adapter or hook left out."""
+    return all(
+        isinstance(layer, PackedLinear)
+        and layer.siblings.are_joined
+        and not (layer._forward_hooks or layer._forward_pre_hooks)
+        for layer in layers
+    )
+
+
 class _NoDenseWeight(Tensor):
     _is_hf_initialized = True  # so that transformers' initializers pass over it
 
@@ -88,7 +98,7 @@ class Siblings:
 
     def __init__(self, members: Sequence[PackedLinear]) -> None:
         self.members, self.are_joined = list(members), False
-        self._widths: list[int] = []
+        self.widths: list[int] = []
         # One attribute, so that a call from another thread can only cause a product to be repeated.
         self._waiting: tuple[Tensor, object, dict[int, Tensor]] | None = None
         for index, member in enumerate(members):
@@ -106,12 +116,12 @@ class Siblings:
                 products.append(Held._holding(part))
         for member, product in itertools.zip_longest(self.members, products):
             member.product, member.is_filled = product, True
-        self.are_joined, self._widths, self._waiting = are_joined, widths, None
+        self.are_joined, self.widths, self._waiting = are_joined, widths, None
 
     def columns_of(self, index: int) -> tuple[Held, int, int]:
         product = self.members[0 if self.are_joined else index].product
         assert product is not None
-        return product, sum(self._widths[:index]) if self.are_joined else 0, self._widths[index]
+        return product, sum(self.widths[:index]) if self.are_joined else 0, self.widths[index]
 
     def output_of(self, index: int, x: Tensor) -> Tensor:
         has_version = not torch.compiler.is_compiling() and not x.is_inference()
@@ -120,7 +130,7 @@ class Siblings:
         if waiting is not None and waiting[0] is x and waiting[1] == state and index in waiting[2]:
             outputs = waiting[2]
         else:
-            outputs = dict(enumerate(self.members[0].multiply(x).split(self._widths, -1)))
+            outputs = dict(enumerate(self.members[0].multiply(x).split(self.widths, -1)))
         y = outputs.pop(index)
         self._waiting = (x, state, outputs) if outputs else None
         # Model code may view it in any shape, and autograd forbids writing to a part of a split.

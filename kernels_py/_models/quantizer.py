@@ -154,7 +154,7 @@ class PackedQuantizer(HfQuantizer):
 
 
 def patch_transformers() -> None:
-    """From now on, from_pretrained loads AWQ, GPTQ, compressed-tensors and EXL2 checkpoints as load_model does.
+    """Makes from_pretrained load AWQ, GPTQ, compressed-tensors and EXL2 checkpoints as load_model does.
 
     Variants that these kernels cannot run still go to transformers' own quantizers.
     """

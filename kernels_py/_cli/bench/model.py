@@ -55,10 +55,8 @@ def _report(arguments: argparse.Namespace, device: torch.device) -> None:
         packed = load_model(folder, device=device, dtype=dtype)
         seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
         dense = models.dense_twin(Path(folder), dtype, device)
-    print(
-        f"\nWith transformers {transformers.__version__}, a checkpoint of {size / 1e9:.2f} GB loads in {seconds:.1f} s."
-    )
-    print(f"GPU memory peaks at {peak / size:.3f} times its size.")
+    print(f"\nWith transformers {transformers.__version__}:")
+    print(f"{size / 1e9:.2f} GB load in {seconds:.1f} s. GPU memory peaks at {peak / size:.3f} times that.")
 
     def compare(measure: Callable[..., tuple[float, torch.Tensor]], *settings: object) -> list[float]:
         (ours, logits), (theirs, expected) = (measure(model, *settings) for model in (packed, dense))
