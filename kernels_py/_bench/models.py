@@ -1,9 +1,9 @@
 """A Llama of random 4-bit weights, its dense twin, and the timing of whole models."""
 
 import contextlib
-import inspect
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from kernels_py._bench import timing
 from kernels_py._convert import pack
+from kernels_py._models.cache import cache_argument
 from kernels_py._models.graphs import cuda_graphs
 from kernels_py._ops.matmul import awq_dequantize
 
@@ -20,7 +21,7 @@ PROMPT, FEW_TOKENS, MANY_TOKENS = 128, 16, 144
 
 
 def write_checkpoint(
-    folder: Path, shape: Mapping[str, int], group_size: int, dtype: torch.dtype, device: torch.device
+    folder: Path, shape: Mapping[str, Any], group_size: int, dtype: torch.dtype, device: torch.device
 ) -> int:
     """In the AWQ GEMM layout. Returns its size in bytes."""
     config = transformers.LlamaConfig(**shape, bos_token_id=None, eos_token_id=None, pad_token_id=0)
@@ -79,9 +80,7 @@ def decode(model: Any, mode: str, batch: int) -> tuple[float, torch.Tensor]:
     options: dict[str, Any] = {"attention_mask": torch.ones_like(tokens), "do_sample": False}
     if mode != "eager":
         cache = transformers.StaticCache(model.config, PROMPT + MANY_TOKENS)
-        options["cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"] = (
-            cache
-        )
+        options[cache_argument(model)] = cache
     if mode == "compile":
         torch.compiler.reset()
         options["compile_config"] = transformers.CompileConfig(fullgraph=True, dynamic=False)
@@ -100,10 +99,8 @@ def decode(model: Any, mode: str, batch: int) -> tuple[float, torch.Tensor]:
         }
         logits = generate(FEW_TOKENS, **only_one).logits[-1]
         # The difference leaves out the prompt and the capture.
-        few, many = (
-            timing.wall_us(lambda count=count: generate(count), 1 if mode == "eager" else 3)
-            for count in (FEW_TOKENS, MANY_TOKENS)
-        )  # type: ignore[misc]
+        runs = 1 if mode == "eager" else 3
+        few, many = (timing.wall_us(partial(generate, count), runs) for count in (FEW_TOKENS, MANY_TOKENS))
     return batch * (MANY_TOKENS - FEW_TOKENS) * 1e6 / (many - few), logits
 
 

@@ -8,13 +8,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from kernels_py._checkpoints.scheme import SIDE_FILES
 from kernels_py._checkpoints.shards import INDEX_FILE, SINGLE_FILE
+from kernels_py._formats.common import ceil_div
 
+# A shard's tensors lie in large blocks. Left among the temporaries, they would hold twice their size of heap.
+_BLOCK_BYTES, _ALIGNMENT = 64 << 20, 8
 _WEIGHT_SUFFIXES = {
     ".safetensors",
     ".bin",
@@ -38,12 +42,23 @@ class Output:
     def __init__(self, folder: Path, shard_count: int) -> None:
         self._folder, self._count, self._written = folder, shard_count, 0
         self._weight_map: dict[str, str] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._room = torch.empty(0, dtype=torch.uint8)
         self.nbytes = 0
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         (self._folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
-    def write_shard(self, tensors: dict[str, Tensor]) -> None:
+    def add(self, key: str, tensor: Tensor) -> None:
+        """Copies it for the next shard."""
+        size = ceil_div(tensor.nbytes, _ALIGNMENT) * _ALIGNMENT
+        if size > len(self._room):
+            self._room = torch.empty(max(size, _BLOCK_BYTES), dtype=torch.uint8)
+        self._tensors[key] = self._room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        self._room = self._room[size:]
+
+    def write_shard(self) -> None:
+        tensors, self._tensors, self._room = self._tensors, {}, torch.empty(0, dtype=torch.uint8)
         self._written += 1
         name = (
             SINGLE_FILE if self._count == 1 else f"model-{self._written:05}-of-{self._count:05}.safetensors"

@@ -53,17 +53,18 @@ class Shards:
                 if header.get_dtype() not in _DTYPES:
                     raise ValueError(f"{key} in {file} has the unsupported dtype {header.get_dtype()}")
                 self.entries[key] = Entry(file, _DTYPES[header.get_dtype()], tuple(header.get_shape()))
+        # Pages that were read count as this process's memory until their file is closed.
+        self._mapped, self._most_mapped = 0, max(file.stat().st_size for file in self.files) // 8
 
     def read(self, key: str) -> torch.Tensor:
         file = self.entries[key].file
+        if self._mapped > self._most_mapped:
+            self._open, self._mapped = {}, 0
+        self._mapped += self.entries[key].nbytes
         if file not in self._open:
             self._open[file] = _open(file)
         tensor: torch.Tensor = self._open[file].get_tensor(key)
         return tensor
-
-    def close(self) -> None:
-        """A file's pages leave this process once its tensors are dropped too. Reading opens it again."""
-        self._open.clear()
 
 
 def _open(file: Path) -> Any:

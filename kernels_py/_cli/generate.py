@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import inspect
 import os
 import sys
 import tempfile
@@ -94,9 +93,9 @@ def _generate(model: Any, inputs: Any, length: int, streamer: Any, is_fp8: bool,
     from transformers import StaticCache
 
     from kernels_py._models import graphs
-    from kernels_py._models.cache import FP8Cache
+    from kernels_py._models.cache import FP8Cache, cache_argument
 
-    settings = {
+    settings: dict[str, Any] = {
         "max_length": length,
         "max_new_tokens": None,
         "do_sample": False,
@@ -104,10 +103,7 @@ def _generate(model: Any, inputs: Any, length: int, streamer: Any, is_fp8: bool,
     }
     is_static = not is_split and graphs.can_replay(model, StaticCache(model.config, length))
     if is_fp8:
-        has_newer_name = "cache" in inspect.signature(model.forward).parameters
-        settings["cache" if has_newer_name else "past_key_values"] = FP8Cache(
-            model.config, length if is_static else None
-        )
+        settings[cache_argument(model)] = FP8Cache(model.config, length if is_static else None)
     elif is_static:
         settings["cache_implementation"] = "static"
     with graphs.cuda_graphs(model):

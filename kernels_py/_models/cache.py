@@ -1,5 +1,6 @@
 """transformers' caches, holding FP8."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -48,6 +49,11 @@ class FP8Cache(Cache):
         self, batch_size: int, num_heads: Any, head_dim: Any, dtype: torch.dtype, device: torch.device
     ) -> None:
         super().early_initialization(batch_size, num_heads, head_dim, torch.uint8, device)
+
+
+def cache_argument(model: torch.nn.Module) -> str:
+    """Releases of transformers differ in what they call it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _encode(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -83,7 +83,7 @@ class _NoDenseWeight(Tensor):
     _is_hf_initialized = True  # so that transformers' initializers pass over it
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
             "a packed layer has no dense weight to read or change; "
             "adapters cannot be merged into it, nor start from it as DoRA and PiSSA do"

@@ -6,8 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.quantizers.auto import (
+    AUTO_QUANTIZATION_CONFIG_MAPPING,
+    register_quantization_config,
+    register_quantizer,
+)
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kernels_py._arguments import FLOAT_DTYPES, name_of
@@ -132,7 +136,6 @@ class PackedQuantizer(HfQuantizer):
         if device:
             model.to(device)
         assembly.fill(model, checkpoint.shards)
-        checkpoint.shards.close()
         attention.install(model)
         # Saving undoes the renamings that loading used, and transformers saw only the dense tensors' names.
         known = [each.source_patterns for each in model._weight_conversions]

@@ -17,8 +17,6 @@ from kernels_py._models.recipes import Recipe, repacking, rounding
 from kernels_py._models.skeleton import build_skeleton
 from kernels_py._models.survey import NUMBER, Survey, survey
 
-_MOST_MAPPED_BYTES = 16 << 20  # of the input, before its pages are let go
-
 
 class Report(NamedTuple):
     packed: int
@@ -59,35 +57,32 @@ def rewrite(
     for key, entry in shards.entries.items():
         keys_of_file[entry.file].append(key)
     layer_of_key = {key: name for name, recipe in recipes.items() for key in recipe.keys}
-    total, mapped = sum(entry.nbytes for entry in shards.entries.values()), 0
+    total = sum(entry.nbytes for entry in shards.entries.values())
     with (
         writing(folder, config, len(shards.files)) as output,
         tqdm(total=total, unit="B", unit_scale=True, desc="Converting") as progress,
     ):
         for keys in keys_of_file.values():
-            tensors: dict[str, Tensor] = {}
             for key in keys:
                 if (name := layer_of_key.get(key)) is None:
-                    tensors[key] = shards.read(key).clone()
+                    output.add(key, shards.read(key))
                 elif key == recipes[name].keys[0]:  # its other tensors may lie in other shards
-                    tensors |= _stored_form(name, recipes[name], format_name, contents, device)
+                    for part, tensor in _stored_form(recipes[name], format_name, contents, device).items():
+                        output.add(f"{name}.{part}", tensor)
                 progress.update(shards.entries[key].nbytes)
-                if (mapped := mapped + shards.entries[key].nbytes) > _MOST_MAPPED_BYTES:
-                    shards.close()
-                    mapped = 0
-            output.write_shard(tensors)
+            output.write_shard()
         output.copy_companions(checkpoint.folder)
     return Report(len(recipes), sizes, refused, output.nbytes)
 
 
 def _stored_form(
-    name: str, recipe: Recipe, format_name: str, contents: Contents, device: torch.device
+    recipe: Recipe, format_name: str, contents: Contents, device: torch.device
 ) -> dict[str, Tensor]:
     tensors = FORMATS[format_name].write(recipe.make(device))
     tensors.pop("weight_g_idx", None)
     if contents.is_symmetric:
         tensors.pop("weight_zero_point", None)
-    return {f"{name}.{key}": tensor.contiguous().cpu() for key, tensor in tensors.items()}
+    return tensors
 
 
 def _contents(model: Any, checkpoint: Checkpoint, found: Survey, recipes: Mapping[str, Recipe]) -> Contents:

@@ -23,7 +23,7 @@ def plan_splits(model: Any, found: Survey, team: Team) -> dict[str, Split]:
         if not style.startswith("replicated"):
             styles[block][child] = style
     scaled = {path.rpartition(".")[0] for path in found.activation_scales}
-    splits = {}
+    splits: dict[str, Split] = {}
     for block in dict.fromkeys(path.rpartition(".")[0] for path in found.linears):
         planned = styles.get(NUMBER.sub("*", f"{block}.")[:-1], {})
         children = {f"{block}.{child}": style for child, style in planned.items()}

@@ -130,10 +130,23 @@ def test_the_signatures_of_solutions():
     assert signature_of(kernels_py.force_solution) == "(index)"
 
 
+def test_the_signatures_of_models():
+    assert signature_of(kernels_py.load_model) == (
+        "(name_or_folder, *, device=None, dtype=None, device_map=None, tensor_parallel=False, "
+        "revision=None, trust_remote_code=False)"
+    )
+    assert signature_of(kernels_py.patch_transformers) == "()"
+    assert signature_of(kernels_py.cuda_graphs) == "(model)"
+    assert signature_of(kernels_py.FP8Cache) == "(config, max_cache_len=None)"
+    assert signature_of(kernels_py.ColumnParallelLinear) == "(layer, group=None, *, gather_output=False)"
+    assert signature_of(kernels_py.RowParallelLinear) == "(layer, group=None)"
+
+
 def test_public_names():
     assert " ".join(kernels_py.__all__) == (
-        "KVCache QuantLinear convert decode_attention find_solutions force_main_loop force_solution "
-        "pack pack_exl2 quantize unpack"
+        "ColumnParallelLinear FP8Cache KVCache QuantLinear RowParallelLinear convert cuda_graphs "
+        "decode_attention find_solutions force_main_loop force_solution load_model pack pack_exl2 "
+        "patch_transformers quantize unpack"
     )
     assert all(callable(getattr(kernels_py, name)) for name in kernels_py.__all__)
     assert not hasattr(kernels_py, "no_such_name")

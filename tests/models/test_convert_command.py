@@ -16,11 +16,12 @@ from checkpoints import (
     read_config,
     read_tensors,
     some_tokens,
+    write_tensors,
 )
 from kernels_py import load_model
 from kernels_py._checkpoints.output import Output
 from kernels_py._cli.convert import FORMATS
-from support import BF16, FP16, assert_same
+from support import BF16, FP16
 
 
 @pytest.fixture
@@ -170,12 +171,7 @@ def test_the_other_files_come_along_but_no_stale_ones(tmp_path, convert):
     assert sorted(file.name for file in there.iterdir()) == kept
     assert {file.stat().st_mode for file in there.iterdir()} == {(source / "LICENSE").stat().st_mode}
     assert there.stat().st_mode == source.stat().st_mode
-    assert_same(
-        *(
-            torch.tensor(len(read_tensors(there))),
-            torch.tensor(len(json.loads((there / kept[5]).read_text())["weight_map"])),
-        )
-    )
+    assert json.loads((there / kept[5]).read_text())["weight_map"].keys() == read_tensors(there).keys()
 
 
 @pytest.mark.parametrize(
@@ -215,8 +211,6 @@ def test_outputs_that_would_lose_something(tmp_path, refusal, cli):
 
 
 def test_a_bad_layer_late_in_the_file_leaves_nothing(tmp_path, refusal):
-    from checkpoints import write_tensors
-
     source = make_pair(tmp_path).dense
     tensors = read_tensors(source)
     tensors["model.layers.1.self_attn.v_proj.weight"][0, 0] = torch.nan
@@ -229,8 +223,8 @@ def test_being_stopped_leaves_nothing(tmp_path, cli, monkeypatch, number, status
     source, write = make_pair(tmp_path, shards=3).packed, Output.write_shard
     before = contents_of(tmp_path)
 
-    def write_and_stop(output, tensors):
-        write(output, tensors)
+    def write_and_stop(output):
+        write(output)
         assert not (tmp_path / "out").exists()
         os.kill(os.getpid(), number)
 

@@ -1,5 +1,4 @@
 import itertools
-import json
 import re
 import subprocess
 import sys
@@ -15,7 +14,6 @@ import exlv2_ext
 import kernels_py
 from kernels_py._cli import availability, check
 from kernels_py._native import Extension, extensions
-from kernels_py._ops import matmul as _ops
 
 FUNCTIONS = {
     "gemm": ["gemm_forward_cuda"],
@@ -187,57 +185,3 @@ def test_errors_are_one_line(cli, arguments, message):
     status, _, err = cli(*arguments)
     assert (status, err.count("\n")) == (1, 1)
     assert message in err
-
-
-@pytest.mark.model
-def test_generate_streams_text_through_the_op(cli, device, smollm2, monkeypatch):
-    calls, op = [], _ops.awq_gemm
-    monkeypatch.setattr(_ops, "awq_gemm", lambda x, *packed: (calls.append(x.device.type), op(x, *packed))[1])
-    prompt = "What is the capital of France?"
-    status, out, err = cli(
-        "generate", "--model", smollm2, "--device", device, "--prompt", prompt, "--max-new-tokens", 8
-    )
-    assert status == 0
-    assert "Packed 210 layers" in err
-    assert calls == [device.type] * 210 * int(re.search(r"(\d+) tokens in", err)[1])
-    assert "France" in out
-
-
-def test_generate_names_what_is_wrong_with_a_folder(cli, tmp_path):
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    def refusal(*arguments):
-        status, _, err = cli("generate", "--model", tmp_path, "--device", "cpu", *arguments)
-        assert status == 1
-        return err
-
-    GPT2LMHeadModel(GPT2Config(n_embd=24, n_layer=1, n_head=2, vocab_size=32)).save_pretrained(tmp_path)
-    assert "K = 24 is not a multiple of the group size, 64" in refusal()
-    assert "has no tokenizer" in refusal("--group-size", 8)
-
-    weights, config = tmp_path / "model.safetensors", tmp_path / "config.json"
-    weights.write_bytes(weights.read_bytes()[:-100])
-    assert "are damaged" in refusal()
-    config.write_text(
-        json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "awq"}})
-    )
-    assert "already quantized" in refusal()
-
-
-@pytest.mark.model
-def test_generate_refuses_more_tokens_than_the_model_holds(cli, smollm2):
-    status, _, err = cli("generate", "--model", smollm2, "--device", "cpu", "--max-new-tokens", 9000)
-    assert status == 1
-    assert "the model holds 8192" in err
-
-
-def test_gpt2s_transposed_layers_are_packed():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    from kernels_py._pack_model import pack_model
-
-    model = GPT2LMHeadModel(GPT2Config(n_embd=64, n_layer=1, n_head=2, vocab_size=32)).half()
-    x = torch.randn(3, 64).half()
-    before = model.transformer.h[0].attn.c_proj(x).detach().float()
-    assert pack_model(model, 32) == (4, {})
-    assert (model.transformer.h[0].attn.c_proj(x) - before).norm() < 0.15 * before.norm()
