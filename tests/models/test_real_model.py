@@ -1,5 +1,6 @@
 """SmolLM2 as AutoAWQ, compressed-tensors and `convert` write it, and those libraries reading ours."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -18,7 +19,7 @@ from kernels_py._cli.convert import FORMATS
 from real_text import perplexity, tokens_for
 from support import BF16, FP16, ROOT, relative_error
 
-pytestmark = [pytest.mark.model, pytest.mark.xdist_group("real_model")]
+pytestmark = pytest.mark.model
 each_dtype = pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 
 
@@ -69,6 +70,11 @@ def twin(calibrated):
     return dense_twin(calibrated)
 
 
+@pytest.fixture(scope="module")
+def dense_perplexity(calibrated, twin):
+    return functools.cache(lambda device: perplexity(twin.to(device), calibrated))
+
+
 def assert_close(name, got, expected):
     print(f"{name}: perplexity {got:.3f}, dense {expected:.3f}, {got / expected - 1:+.2%}")
     assert expected < 60  # a model with scrambled weights is in the thousands
@@ -99,9 +105,9 @@ def test_autoawqs_checkpoint_agrees_with_its_dequantized_twin(device, dtype, cal
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
-def test_each_format_that_convert_writes(tmp_path, device, calibrated, twin, format_name):
+def test_each_format_that_convert_writes(tmp_path, device, calibrated, dense_perplexity, format_name):
     model = load_model(converted(calibrated, tmp_path, format_name), device=device)
-    assert_close(format_name, *(perplexity(each, calibrated) for each in (model, twin.to(device))))
+    assert_close(format_name, perplexity(model, calibrated), dense_perplexity(device.type))
 
 
 def test_a_rounded_model(tmp_path, smollm2):
@@ -117,13 +123,13 @@ def test_the_fp8_cache_costs_little(device, calibrated):
     assert plain != fp8 < 1.1 * plain
 
 
-def test_autoawq_reads_what_is_saved_and_converted(tmp_path, calibrated, twin):
+def test_autoawq_reads_what_is_saved_and_converted(tmp_path, calibrated, dense_perplexity):
     load_model(calibrated, device="cpu").save_pretrained(saved := tmp_path / "saved")
     transformers.AutoTokenizer.from_pretrained(calibrated).save_pretrained(saved)
     assert_same_tensors(read_tensors(saved), read_tensors(calibrated))
     elsewhere = converted(calibrated, tmp_path, "gptq")
     folders = [saved, *(converted(elsewhere, tmp_path, name) for name in FORMATS if name.startswith("awq"))]
-    expected = perplexity(twin.cpu(), calibrated)
+    expected = dense_perplexity("cpu")
     for folder, got in zip(folders, run_autoawq("perplexity", *folders), strict=True):
         assert_close(f"AutoAWQ reading {folder.name}", got, expected)
 
@@ -160,7 +166,7 @@ def test_compressed_tensors_own_checkpoint(tmp_path, smollm2, is_symmetric):
     assert_close("compressed-tensors", perplexity(ours, smollm2), read_by_compressed_tensors(saved))
 
 
-def test_compressed_tensors_reads_what_is_converted(tmp_path, calibrated, twin):
+def test_compressed_tensors_reads_what_is_converted(tmp_path, calibrated, dense_perplexity):
     pytest.importorskip("compressed_tensors")
     got = read_by_compressed_tensors(converted(calibrated, tmp_path, "compressed-tensors"))
-    assert_close("compressed-tensors reading ours", got, perplexity(twin.cpu(), calibrated))
+    assert_close("compressed-tensors reading ours", got, dense_perplexity("cpu"))
