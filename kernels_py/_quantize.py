@@ -46,6 +46,18 @@ def quantize(
     )
 
 
+@torch.no_grad()
+def quantize_symmetric(weight: torch.Tensor, group_size: int, *, scale_dtype: torch.dtype) -> Quantized:
+    """As `quantize`, with every zero point 8."""
+    groups = weight.float().unflatten(0, (-1, resolve_group_size(group_size, weight.shape[0])))
+    needed = torch.maximum(groups.amax(1) / 7.5, groups.amin(1) / -8.5)
+    scales = round_up(needed.clamp(min=torch.finfo(torch.float32).tiny), scale_dtype)
+    if not (8 * scales).isfinite().all():
+        reject("weight", f"finite values that round within {name_of(scale_dtype)}", float(groups.abs().max()))
+    codes = (groups / scales.float()[:, None]).round_().add_(8).clamp_(0, MAX_CODE).flatten(0, 1)
+    return Quantized(codes.to(torch.uint8), scales, torch.full_like(scales, 8, dtype=torch.uint8))
+
+
 def expect_dense_matrix(weight: torch.Tensor) -> None:
     if weight.dim() != 2 or weight.shape[0] == 0 or not weight.is_floating_point():
         got = f"{name_of(weight.dtype)} {list(weight.shape)}"

@@ -11,7 +11,7 @@ from kernels_py._checkpoints.scheme import AWQ_FORMATS
 class Contents(NamedTuple):
     group_sizes: Mapping[str, int]  # of each packed layer, as a config states them
     left_dense: Sequence[str]  # the modules in blocks that have a matrix and are not packed
-    outside_blocks: Sequence[str]  # the linear layers that are not in a block and not packed
+    dense_paths: Sequence[str]  # every linear layer that is not packed, by transformers' name for it
     is_symmetric: bool = False
     has_act_order: bool = False
     has_packed_head: bool = False
@@ -85,5 +85,5 @@ def _compressed_tensors(
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group(size) for index, size in enumerate(layers_of_size)},
-        "ignore": [*contents.outside_blocks, *contents.left_dense],
+        "ignore": sorted({*contents.dense_paths, *contents.left_dense}),
     }

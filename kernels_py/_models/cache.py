@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 
 from kernels_py._arguments import reject
+from kernels_py._layers.collectives import needs_gradient
 from kernels_py._models import attention
 from kernels_py._ops.copy_kv import copy_kv
 
@@ -39,6 +40,8 @@ class FP8Cache(Cache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
+        if needs_gradient(key_states, value_states):
+            raise RuntimeError("FP8Cache passes no gradient; call the model under torch.no_grad()")
         stored = super().update(*_encode(key_states, value_states), layer_idx, *args, **kwargs)
         keys, values = (each.view(torch.float8_e5m2) for each in stored)
         if self._is_read_as_it_lies:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -135,6 +136,13 @@ class PackedExperts(PackedModule):
         gate, up = both.chunk(2, -1)
         inner: Tensor = self.act_fn(gate) * up
         return inner
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if any(key.startswith(prefix) and ".lora_" in key for key in state_dict):  # peft would only warn
+            raise RuntimeError(f"the adapter changes {prefix[:-1]}, but packed experts take no adapter")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}"

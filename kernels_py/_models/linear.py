@@ -28,17 +28,20 @@ class PackedLinear(PackedModule, nn.Linear):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """Only its shape, dtype and device can be used."""
-        if self.split:
+        if self.split and self.is_filled:
             raise RuntimeError("a layer that is split over ranks has no weight, and takes no adapter")
-        shape, like = (self.out_features, self.in_features), self.anchor
-        return Tensor._make_wrapper_subclass(_NoDenseWeight, shape, dtype=like.dtype, device=like.device)
+        return self._stand_in(self.out_features, self.in_features)
 
     @property
     def bias(self) -> Tensor | None:  # type: ignore[override]
         if not self.is_filled:
-            return None
+            return self._stand_in(self.out_features) if self.origins[""].stored.features.has_bias else None
         product, start, count = self.siblings.columns_of(self.index)
         return None if product.bias is None else product.bias[start : start + count]
+
+    def _stand_in(self, *shape: int) -> Tensor:
+        like = self.anchor
+        return Tensor._make_wrapper_subclass(_NoDenseWeight, shape, dtype=like.dtype, device=like.device)
 
     def forward(self, input: Tensor) -> Tensor:
         siblings = self.siblings
@@ -85,8 +88,8 @@ class _NoDenseWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
-            "a packed layer has no dense weight to read or change; "
-            "adapters cannot be merged into it, nor start from it as DoRA and PiSSA do"
+            "a packed layer has no dense weight to read or change. It cannot be resized, nor serve model "
+            "code that reads weights; adapters cannot be merged into it, nor start from it as DoRA does"
         )
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -19,7 +19,8 @@ from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._checkpoints.scheme import METHODS, UnsupportedError, find_scheme, read_scheme
 from kernels_py._checkpoints.shards import Shards
 from kernels_py._layers.collectives import Team
-from kernels_py._models import assembly, attention
+from kernels_py._models import assembly, attention, sharding
+from kernels_py._models.leftovers import Leftovers
 from kernels_py._models.packed import PackedModule
 from kernels_py._models.survey import Survey, survey
 from kernels_py._native import extension_of_layout
@@ -73,6 +74,7 @@ class PackedQuantizer(HfQuantizer):
     def __init__(self, quantization_config: PackedConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self._is_split = False
+        self._leftovers: Leftovers | None = None
         self._pending: Request | None = None  # between the two halves of loading
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -131,8 +133,12 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         assert self._pending is not None
-        checkpoint, found, device, _ = self._pending
+        checkpoint, found, device, team = self._pending
         self._pending = self.quantization_config.request = None
+        if team:
+            sharding.sample_alike(model, team)
+        else:
+            self._leftovers = Leftovers(model, found, checkpoint.shards, self._dtype)
         if device:
             model.to(device)
         assembly.fill(model, checkpoint.shards)
@@ -143,6 +149,10 @@ class PackedQuantizer(HfQuantizer):
             each for each in found.names.renamings if each.was_used() and each.source_patterns not in known
         ]
         model.eval()
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+        state = model.state_dict()
+        return self._leftovers.restore(state) if self._leftovers else state, {}
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -159,8 +169,9 @@ class PackedQuantizer(HfQuantizer):
 def patch_transformers() -> None:
     """Makes from_pretrained load AWQ, GPTQ, compressed-tensors and EXL2 checkpoints as load_model does.
 
-    Variants that these kernels cannot run still go to transformers' own quantizers.
+    Their config.json must name the method. Variants that these kernels cannot run still go to
+    transformers' own quantizers.
     """
-    for method in METHODS:
+    for method in *METHODS, *map(str.upper, METHODS):
         _displaced.setdefault(method, AUTO_QUANTIZATION_CONFIG_MAPPING.get(method))
         AUTO_QUANTIZATION_CONFIG_MAPPING[method] = PackedConfig

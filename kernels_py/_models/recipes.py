@@ -14,10 +14,11 @@ from kernels_py._convert import pack
 from kernels_py._layers.weights import Weights, groups_in_order, has_equal_runs, in_layout
 from kernels_py._models.skeleton import Place
 from kernels_py._models.survey import NUMBER, Survey
-from kernels_py._quantize import quantize
+from kernels_py._quantize import quantize, quantize_symmetric
 
 GROUP_SIZES = (128, 64, 32)  # rounding takes the first that suits every layer that any of them suits
-_ROUTERS = ("gate", "router", "shared_expert_gate")  # tiny, and a small error changes their choice
+# Routers are tiny, and a small error changes their choice. Mamba reads its dt_proj's weight itself.
+_LEFT_DENSE = {"gate", "router", "shared_expert_gate", "dt_proj"}
 
 
 class Recipe(NamedTuple):
@@ -82,7 +83,10 @@ def rounding(
     }
     size = min(trials, key=lambda size: len(trials[size]))
     refused |= trials[size]
-    layout = FORMATS[format_name].layout
+    layout, names = FORMATS[format_name].layout, [name for name in places if name not in refused]
+    # transformers' reader of this format has no place for experts' zero points.
+    is_symmetric = format_name == "compressed-tensors" and any(places[name].expert for name in names)
+    round_ = quantize_symmetric if is_symmetric else quantize
 
     def make(name: str, device: torch.device) -> Weights:
         k, n, _ = places[name].features
@@ -91,14 +95,15 @@ def rounding(
         # compressed-tensors casts scales to the model's dtype as it loads.
         keeps_dtype = format_name == "compressed-tensors" and weight.dtype == torch.bfloat16
         with blaming(name):
-            values = quantize(weight, size, scale_dtype=torch.bfloat16 if keeps_dtype else torch.float16)
+            values = round_(weight, size, scale_dtype=torch.bfloat16 if keeps_dtype else torch.float16)
             tensors, rows = pack(*values, layout=layout)._asdict(), k // len(values.scales)
         if layout == "gptq":
             tensors["g_idx"] = groups_in_order(k, rows, device)
         return Weights(layout, k, n, rows, tensors)
 
-    names = [name for name in places if name not in refused]
-    return {name: Recipe([f"{name}.weight"], size, partial(make, name)) for name in names}, refused
+    return {
+        name: Recipe([f"{name}.weight"], size, partial(make, name), is_symmetric) for name in names
+    }, refused
 
 
 def _dense_layers(
@@ -110,7 +115,7 @@ def _dense_layers(
     places, refused = {}, {}
     for name, entries in checkpoint.modules().items():
         is_matrix = "weight" in entries and len(entries["weight"].shape) == 2
-        if not is_matrix or not NUMBER.search(f"{name}.") or name.rpartition(".")[2] in _ROUTERS:
+        if not is_matrix or not NUMBER.search(f"{name}.") or _LEFT_DENSE.intersection(name.split(".")[-2:]):
             continue
         try:
             place = found.names.place_of(name)

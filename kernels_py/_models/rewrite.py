@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
+from transformers.pytorch_utils import Conv1D
 
 from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._checkpoints.configs import Contents, write_config
@@ -47,6 +48,9 @@ def rewrite(
     sizes = sorted({recipe.group_size for recipe in recipes.values()})
     if group_size is not None and sizes != [group_size]:
         raise ValueError(f"the input has groups of {sizes}; another size would take a second rounding")
+
+    if format_name == "compressed-tensors" and any(type(each) is Conv1D for each in model.modules()):
+        raise ValueError("compressed-tensors cannot pack Conv1D layers; it would fill them at random")
 
     contents = _contents(model, checkpoint, found, recipes)
     config = _without_quantization(checkpoint.config) | {
@@ -91,16 +95,13 @@ def _contents(model: Any, checkpoint: Checkpoint, found: Survey, recipes: Mappin
         for name, entries in checkpoint.modules().items()
         if name not in recipes and "weight" in entries and len(entries["weight"].shape) == 2
     ]
-    outside = [
-        path
-        for path, module in found.names.modules.items()
-        if isinstance(module, nn.Linear) and not NUMBER.search(f"{path}.") and path not in found.linears
-    ]
+    packed = {found.names.module_of(name) for name in recipes}
+    linears = [path for path, module in found.names.modules.items() if isinstance(module, nn.Linear)]
     head = model.get_output_embeddings()
     return Contents(
         {name: recipe.group_size for name, recipe in recipes.items()},
         [name for name in matrices if NUMBER.search(f"{name}.")],
-        outside,
+        [path for path in linears if path not in packed],
         all(recipe.is_symmetric for recipe in recipes.values()),
         any(recipe.has_act_order for recipe in recipes.values()),
         any(found.names.modules[path] is head for path in found.linears),

@@ -1,8 +1,10 @@
 """Decides what each rank holds of a model, from transformers' tensor-parallel plan."""
 
 import collections
+import functools
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from kernels_py._checkpoints.layer import StoredLayer, blaming
@@ -32,6 +34,7 @@ def plan_splits(model: Any, found: Survey, team: Team) -> dict[str, Split]:
             set(children.values()) == _AXES.keys()
             and children.keys() <= found.linears.keys()
             and block not in scaled
+            and not found.names.modules[block]._parameters  # such as a sink for each head
         ):
             if "att" in block.rpartition(".")[2]:
                 _expect_whole_heads(model.config.get_text_config(), team)
@@ -55,6 +58,21 @@ def expect_shares(layer: StoredLayer, split: Split) -> None:
             columns_of_a_share(layer.layout, layer.features.n, split.team.size)
         else:
             rows_of_a_share(layer.layout, layer.features.k, layer.group_size, split.team.size)
+
+
+def sample_alike(model: Any, team: Team) -> None:
+    """Ranks that drew different tokens would add up the activations of different texts."""
+    if model.can_generate():
+        model.generate = functools.partial(_generate_from_one_seed, model, team)
+
+
+def _generate_from_one_seed(model: Any, team: Team, *args: Any, **kwargs: Any) -> Any:
+    seed = int(team.gather(torch.randint(2**62, [1]).to(model.device))[0])
+    gpus = [model.device] if model.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        for generator in torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus):
+            generator.manual_seed(seed)
+        return type(model).generate(model, *args, **kwargs)
 
 
 class EmbeddingShare(nn.Embedding):

@@ -21,6 +21,7 @@ class Survey(NamedTuple):
     experts: dict[str, list[StoredLayer]]  # gate, up and down of each in turn
     activation_scales: dict[str, int]  # their lengths
     dense: dict[str, str]  # the checkpoint's other keys, to the state dict's
+    unused: list[str]  # keys that the model has no place for
 
     def layers(self) -> Iterator[StoredLayer]:
         yield from self.linears.values()
@@ -29,9 +30,9 @@ class Survey(NamedTuple):
 
 
 def survey(model: Any, checkpoint: Checkpoint, *, allows_other_head: bool = False) -> Survey:
-    """With `allows_other_head`, only the numbered blocks of the model and of the checkpoint must agree."""
+    """With `allows_other_head`, the model and the checkpoint may differ outside the base model."""
     names, scheme = Names(model), checkpoint.scheme
-    found = Survey(names, {}, {}, {}, {})
+    found = Survey(names, {}, {}, {}, {}, [])
     experts: dict[str, dict[tuple[int, int], StoredLayer]] = collections.defaultdict(dict)
     for name, entries in checkpoint.modules().items():
         if scheme is None or CODE_NAMES.isdisjoint(entries):
@@ -45,6 +46,7 @@ def survey(model: Any, checkpoint: Checkpoint, *, allows_other_head: bool = Fals
             may_lack = allows_other_head and not NUMBER.search(name)
             if not may_lack and not _matches(f"{name}.weight", model._keys_to_ignore_on_load_unexpected):
                 raise ValueError(f"the checkpoint has a layer {name}, but the config's model has none")
+            found.unused.extend(f"{name}.{key}" for key in entries if not may_lack)
         elif place.expert is None:
             found.linears[place.path] = describe_layer(name, place.features, scheme, entries)
         else:
@@ -68,6 +70,10 @@ def _activation_of(names: Names, stored: str) -> str | None:
     return path if path and not names.modules[path].state_dict() else None
 
 
+def _is_in_head(model: Any, key: str) -> bool:
+    return model.base_model is not model and not key.startswith(f"{model.base_model_prefix}.")
+
+
 def _matches(key: str, patterns: Iterable[str] | None) -> bool:
     return any(re.search(pattern, key) for pattern in patterns or ())
 
@@ -78,9 +84,13 @@ def _match_dense_tensors(model: Any, checkpoint: Checkpoint, found: Survey, allo
     for stored in found.dense:
         key, is_converted = found.names.key_of(stored)
         found.dense[stored], shape = key, list(checkpoint.shards.entries[stored].shape)
-        if is_converted:  # one tensor may become several, beside this one
+        if key not in state:
+            is_scale = (found.names.module_of(stored.rpartition(".")[0]) or "") in found.activation_scales
+            if not is_scale and not (allows_other_head and not NUMBER.search(stored)):
+                found.unused.append(stored)
+        elif is_converted:  # one tensor may become several, beside this one
             rearranged.add(key.rsplit(".", 2)[0])
-        elif key in state and shape != (wanted := list(state[key].shape)):
+        elif shape != (wanted := list(state[key].shape)):
             raise ValueError(f"{stored} has the shape {shape}, but the config calls for {wanted}")
     present = set(found.dense.values())
     for pair in model.all_tied_weights_keys.items():
@@ -94,7 +104,7 @@ def _match_dense_tensors(model: Any, checkpoint: Checkpoint, found: Survey, allo
         and path not in found.experts
         and key.rsplit(".", 2)[0] not in rearranged
         and not _matches(key, model._keys_to_ignore_on_load_missing)
-        and not (allows_other_head and not NUMBER.search(key))
+        and not (allows_other_head and _is_in_head(model, key))
     ]
     if missing:
         others = f" and {len(missing) - 1} other tensors" if len(missing) > 1 else ""

@@ -27,6 +27,7 @@ def run_model(folder, device):
         result = {
             "logits": model(tokens).logits,
             "generated": model.generate(tokens, max_new_tokens=4, do_sample=False),
+            "sampled": model.generate(tokens, max_new_tokens=4, do_sample=True),
             "gradient": embedded.grad,
             "copied": sum(copied),
             "vocabulary": len(model.get_input_embeddings().weight),
@@ -48,6 +49,7 @@ def run_layers(first, second, x):
 
 def main(device, root):
     dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
     results = {
         folder.name: run_model(folder / "packed", device)
         for folder in sorted(root.glob("*/"))

@@ -120,3 +120,11 @@ def test_merging_is_refused_and_loses_nothing(tmp_path, safe):
 def test_dora_is_refused(tmp_path):
     with pytest.raises(RuntimeError, match="no dense weight"):
         with_lora(load_model(make_pair(tmp_path).packed, device="cpu"), use_dora=True)
+
+
+def test_an_adapter_for_the_experts_is_refused(tmp_path):
+    pair = make_pair(tmp_path, "awq", "qwen3_moe")
+    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    peft.get_peft_model(pair.twin(), config).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(RuntimeError, match="packed experts take no adapter"):
+        peft.PeftModel.from_pretrained(load_model(pair.packed, device="cpu"), tmp_path / "adapter")

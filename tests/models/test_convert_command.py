@@ -8,6 +8,8 @@ import transformers
 
 from checkpoints import (
     GROUP,
+    LOGIT_ERRORS,
+    SHAPE,
     assert_is_twin,
     assert_same_tensors,
     edit_config,
@@ -21,7 +23,7 @@ from checkpoints import (
 from kernels_py import load_model
 from kernels_py._checkpoints.output import Output
 from kernels_py._cli.convert import FORMATS
-from support import BF16, FP16
+from support import BF16, FP16, relative_error
 
 
 @pytest.fixture
@@ -101,6 +103,8 @@ def test_layers_with_their_own_settings(tmp_path, convert, refusal):
 @pytest.mark.parametrize(("name", "count"), [("qwen2", 14), ("gpt2", 8), ("qwen2_moe", 19)])
 @torch.no_grad()
 def test_rounding_moves_no_weight_by_more_than_half_a_step(tmp_path, convert, device, name, count, target):
+    if (name, target) == ("gpt2", "compressed-tensors"):
+        pytest.skip("refused, as another test shows")
     pair = make_pair(tmp_path, "awq", name, dtype=BF16)
     model = load_model(
         convert(pair.dense, target, "--group-size", 64, device=device), device=device, dtype=FP16
@@ -113,6 +117,8 @@ def test_rounding_moves_no_weight_by_more_than_half_a_step(tmp_path, convert, de
     )
     groups = expected.unflatten(0, (2, 64))
     step = (groups.amax(1).clamp(min=0) - groups.amin(1).clamp(max=0)) / 15
+    if (name, target) == ("qwen2_moe", "compressed-tensors"):  # symmetric
+        step = torch.maximum(groups.amax(1) / 7.5, groups.amin(1) / -8.5)
     assert ((got - expected).abs() <= 0.5 * step.repeat_interleave(64, 0) + 2e-3).all()  # the bias rounds too
     tokens = some_tokens(device)
     assert (
@@ -151,6 +157,31 @@ def test_a_vision_tower_stays_dense(tmp_path, convert):
     )
     model.save_pretrained(tmp_path / "saved")
     assert_same_tensors(read_tensors(tmp_path / "saved"), read_tensors(there))
+    assert_the_library_agrees(
+        convert(there, "compressed-tensors"), transformers.LlavaForConditionalGeneration
+    )
+
+
+@torch.no_grad()
+def assert_the_library_agrees(folder, model_class):
+    pytest.importorskip("compressed_tensors")
+    theirs = model_class.from_pretrained(folder, dtype=torch.float32)(some_tokens()).logits
+    assert relative_error(load_model(folder, device="cpu")(some_tokens()).logits, theirs) < LOGIT_ERRORS[FP16]
+
+
+def test_compressed_tensors_reads_a_rounded_mixture(tmp_path, convert):
+    dense = make_pair(tmp_path, "awq", "qwen3_moe").dense
+    assert_the_library_agrees(convert(dense, "compressed-tensors"), transformers.AutoModelForCausalLM)
+
+
+def test_a_model_that_initializes_biases_by_name(tmp_path, convert):
+    config = transformers.RecurrentGemmaConfig(
+        **SHAPE, intermediate_size=256, block_types=["recurrent", "attention"]
+    )
+    transformers.AutoModelForCausalLM.from_config(config, dtype=FP16).save_pretrained(tmp_path / "dense")
+    there = convert(tmp_path / "dense", "awq")
+    state = load_model(there, device="cpu").state_dict()
+    assert_same_tensors({key: state[key] for key in read_tensors(there)}, read_tensors(there))
 
 
 def test_the_other_files_come_along_but_no_stale_ones(tmp_path, convert):
@@ -184,6 +215,7 @@ def test_the_other_files_come_along_but_no_stale_ones(tmp_path, convert):
             "it has act-order or a short last group, which only gptq and gptq_v2 hold",
         ),
         ("act_order", "llama", ["--format", "compressed-tensors"], "it has act-order"),
+        ("awq", "gpt2", ["--format", "compressed-tensors"], "cannot pack Conv1D layers"),
         ("exl2", "llama", [], "EXL2's mixed widths and scales fit no 4-bit format"),
         ("awq", "falcon", ["--format", "gptq"], "has activation scales, which only AWQ holds"),
         (

@@ -321,3 +321,6 @@ def test_what_the_fp8_cache_refuses():
         FP8Cache(transformers.T5Config())
     with pytest.raises(ValueError, match="a model that caches only keys and values"):
         FP8Cache(transformers.Qwen3NextConfig())
+    keys = torch.zeros(1, 1, 1, 16, requires_grad=True)
+    with pytest.raises(RuntimeError, match="passes no gradient"):
+        FP8Cache(transformers.LlamaConfig()).update(keys, keys, 0)

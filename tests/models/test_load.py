@@ -83,6 +83,19 @@ def test_another_dtype_keeps_the_packed_bits(tmp_path, device, stored, asked):
     assert_same_tensors({key: t for key, t in model.state_dict().items() if "_proj." in key}, expected)
 
 
+def test_wide_and_unused_tensors_are_saved_as_they_came(tmp_path, device):
+    pair = make_pair(tmp_path, "compressed", "qwen2", dtype=torch.float32)
+    write_tensors(
+        pair.packed,
+        read_tensors(pair.packed) | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.rand(16)},
+    )
+    model = load_model(pair.packed, device=device)
+    assert_saves_what_it_read(model, pair)
+    model.model.norm.weight.data += 1
+    model.save_pretrained(tmp_path / "trained")
+    assert_same(read_tensors(tmp_path / "trained")["model.norm.weight"], model.model.norm.weight.data.cpu())
+
+
 def test_the_weights_dtype_outranks_the_configs(tmp_path):
     pair = make_pair(tmp_path)
     edit_config(pair.packed, dtype="bfloat16")
@@ -296,7 +309,8 @@ def test_a_state_dict_that_does_not_fit_is_refused(tmp_path):
 
 @pytest.fixture
 def patched(monkeypatch):
-    for method in "awq", "gptq", "compressed-tensors", "exl2":
+    methods = "awq", "gptq", "compressed-tensors", "exl2"
+    for method in *methods, *map(str.upper, methods):
         monkeypatch.setitem(
             AUTO_QUANTIZATION_CONFIG_MAPPING, method, AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
         )
@@ -328,6 +342,15 @@ def test_from_pretrained_may_change_the_head(tmp_path):
             assert_same(
                 auto.from_pretrained(pair.packed).base_model(some_tokens()).last_hidden_state, expected
             )
+
+
+@pytest.mark.usefixtures("patched")
+def test_from_pretrained_needs_the_whole_base_model(tmp_path):
+    folder = make_pair(tmp_path).packed
+    edit_config(folder, quantization_config=KINDS["awq"] | {"quant_method": "AWQ"})
+    write_tensors(folder, {key: t for key, t in read_tensors(folder).items() if "embed_tokens" not in key})
+    with pytest.raises(ValueError, match=r"calls for model\.embed_tokens\.weight"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 @pytest.mark.usefixtures("patched")

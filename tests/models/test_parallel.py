@@ -141,7 +141,7 @@ def test_two_ranks_give_one_processs_results(run_once, device):
         logits.float().square().sum().backward()
         assert relative_error(first["logits"], logits.detach()) < LOGIT_ERRORS[FP16] / 2, name
         assert relative_error(first["gradient"], embedded.grad) < LOGIT_ERRORS[FP16], name
-        for key in "logits", "generated", "gradient":
+        for key in "logits", "generated", "sampled", "gradient":
             assert_same(first[key], second[key], name)
 
 

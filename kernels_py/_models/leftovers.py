@@ -1,0 +1,32 @@
+"""What a checkpoint holds and its loaded model does not, kept on the CPU so that saving loses nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernels_py._arguments import FLOAT_DTYPES
+from kernels_py._checkpoints.shards import Shards
+from kernels_py._models.survey import Survey
+
+
+class Leftovers:
+    def __init__(self, model: Any, found: Survey, shards: Shards, dtype: torch.dtype) -> None:
+        """`model` has its dense weights, in `dtype` unless transformers keeps some wider."""
+        state = model.state_dict()
+        self._unused = {key: shards.read(key).clone() for key in found.unused}
+        self._before_casting: dict[str, Tensor] = {}
+        for stored, key in found.dense.items():
+            if (held := state.get(key)) is not None and held.shape == (entry := shards.entries[stored]).shape:
+                was_asked_for = entry.dtype in FLOAT_DTYPES and held.dtype == dtype
+                if held.dtype != entry.dtype and not was_asked_for:
+                    self._before_casting[key] = shards.read(stored).clone()
+
+    def restore(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A tensor that has been trained or resized since stays as it is now."""
+        originals = {
+            state[key].data_ptr(): original  # by address, so that tied weights stay one tensor
+            for key, original in self._before_casting.items()
+            if key in state and not state[key].is_meta and original.to(state[key]).equal(state[key])
+        }
+        return self._unused | {key: originals.get(tensor.data_ptr(), tensor) for key, tensor in state.items()}
