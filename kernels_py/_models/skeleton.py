@@ -38,10 +38,13 @@ def build_skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     config.name_or_path = str(checkpoint.folder)
     is_remote = trust_remote_code and "AutoModelForCausalLM" in checkpoint.config.get("auto_map", ())
     named = None if is_remote else getattr(transformers, (config.architectures or ["_"])[0], None)
-    with torch.device("meta"):
-        if isinstance(named, type) and getattr(named, "config_class", None) is type(config):
-            return named(config)
-        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    try:
+        with torch.device("meta"):
+            if isinstance(named, type) and getattr(named, "config_class", None) is type(config):
+                return named(config)
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    except KeyError as error:  # from its tables of activations and rotary types
+        raise ValueError(f"config.json names {error}, which transformers does not know") from error
 
 
 def _read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:

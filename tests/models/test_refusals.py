@@ -103,6 +103,7 @@ def test_quantization_configs(tmp_path, refusal, kind, config, message):
         ({"vocab_size": 100}, "has the shape [96, 128], but the config calls for [100, 128]"),
         ({"attention_bias": True}, "k_proj: the config calls for bias, which the checkpoint lacks"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
+        ({"hidden_act": "novel"}, "config.json names 'novel', which transformers does not know"),
         ({"model_type": "novel"}, "novel"),
     ],
     ids=str,
