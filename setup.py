@@ -1,5 +1,6 @@
 """Declares the extensions. The decisions behind them are in kernels_py/_build."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -45,16 +46,17 @@ def cuda_extensions(cuda: toolkit.Toolkit) -> dict[str, Any]:
         build_temp: str
 
         def build_extension(self, extension: Any) -> None:
-            shared = self.build_temp
-            self.build_temp = str(Path(shared, extension.name))
-            super().build_extension(extension)
-            self.build_temp = shared
+            own = copy.copy(self)
+            own.build_temp = str(Path(self.build_temp, extension.name))
+            cpp_extension.BuildExtension.build_extension(own, extension)
 
+    # Forced, so that ninja decides what is stale: setuptools sees neither headers nor flags.
+    # Each extension ends with one long compile, so two are built at a time, unless MAX_JOBS sets a limit.
+    build_ext = {"force": True, "parallel": 1 if "MAX_JOBS" in os.environ else 2}
     return {
-        "ext_modules": extensions,
+        "ext_modules": extensions[::-1],  # the first has two long compiles, and so makes the best last
         "cmdclass": {"build_ext": BuildEachApart},
-        # Forced, so that ninja decides what is stale: setuptools sees neither headers nor flags.
-        "options": {"bdist_wheel": {"py_limited_api": "cp310"}, "build_ext": {"force": True}},
+        "options": {"bdist_wheel": {"py_limited_api": "cp310"}, "build_ext": build_ext},
     }
 
 

@@ -261,8 +261,11 @@ def test_being_stopped_leaves_nothing(tmp_path, cli, monkeypatch, number, status
         os.kill(os.getpid(), number)
 
     monkeypatch.setattr(Output, "write_shard", write_and_stop)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
         got = cli("convert", source, tmp_path / "out", "--device", "cpu")[0]
     except SystemExit as stop:
         got = stop.code
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert (got, contents_of(tmp_path)) == (status, before)
