@@ -41,7 +41,8 @@ AWQ_DEVICE void merge_warps(const Records<Sweep::kSize>* of_warps, const Attenti
   }
 }
 
-template <class Sweep>
+// A mask has kernels of its own, because its branches cost a short context a tenth of its time.
+template <class Sweep, bool kIsMasked>
 __global__ __maxnreg__(Sweep::kRegisters) void attention_kernel(const __grid_constant__ Attention a,
                                                                 float* workspace, bool is_one_wave) {
   if constexpr (!Sweep::kCanRun) {
@@ -56,9 +57,9 @@ __global__ __maxnreg__(Sweep::kRegisters) void attention_kernel(const __grid_con
 
     if (warp == blockDim.x / 32 - 1 && is_one_wave)
       Sweep::prefetch(a, heads, Context::of_block<true>(a, heads.sample));
-    if (a.lengths || a.mask) ptx::wait_for_previous_kernel();
+    if (a.lengths || kIsMasked) ptx::wait_for_previous_kernel();
     Context context = Context::of_block(a, heads.sample);
-    if (a.mask)
+    if constexpr (kIsMasked)
       context.narrow_to(a.mask + int64_t{heads.sample} * a.capacity, reinterpret_cast<MaskSpan*>(memory));
     Sweep sweep(a, heads, context, token, warp);
     TokenLoader<typename Sweep::Token> loader(a, heads, context);
@@ -109,7 +110,11 @@ void launch_sweep(const Attention& a, const AttentionPlan& plan, float* workspac
   LaunchShape shape{dim3(a.blocks_per_split(), plan.splits), 32 * plan.warps, plan.record_bytes()};
   shape.starts_early = device.has_dependent_launch;
   shape.carveout = std::min(100, 100 * kCarveoutBytes / device.shared_bytes_per_sm);
-  launch<attention_kernel<Sweep>>(shape, device, stream, a, workspace, plan.is_one_wave);
+  if (a.mask) {
+    launch<attention_kernel<Sweep, true>>(shape, device, stream, a, workspace, plan.is_one_wave);
+  } else {
+    launch<attention_kernel<Sweep, false>>(shape, device, stream, a, workspace, plan.is_one_wave);
+  }
   if (!workspace) return;
   shape.grid = dim3(a.batch * a.heads);
   shape.threads = 32 * ceil_div(a.head_size, kElementsPerWarp);

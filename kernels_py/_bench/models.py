@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernels_py._bench import timing
 from kernels_py._convert import pack
@@ -90,7 +91,9 @@ def decode(model: Any, mode: str, batch: int) -> tuple[float, torch.Tensor]:
             cache.reset()
         return model.generate(tokens, max_new_tokens=count, **options, **more)
 
-    with cuda_graphs(model) if mode == "graph" else contextlib.nullcontext():
+    # cuDNN's attention makes a plan for each new length, which would be most of an eager dense step.
+    not_cudnn = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    with {"eager": not_cudnn, "graph": cuda_graphs(model)}.get(mode, contextlib.nullcontext()):
         # With one token to choose from, both models take the same path.
         only_one = {
             "prefix_allowed_tokens_fn": lambda *_: [1],
@@ -99,8 +102,7 @@ def decode(model: Any, mode: str, batch: int) -> tuple[float, torch.Tensor]:
         }
         logits = generate(FEW_TOKENS, **only_one).logits[-1]
         # The difference leaves out the prompt and the capture.
-        runs = 1 if mode == "eager" else 3
-        few, many = (timing.wall_us(partial(generate, count), runs) for count in (FEW_TOKENS, MANY_TOKENS))
+        few, many = (timing.wall_us(partial(generate, count)) for count in (FEW_TOKENS, MANY_TOKENS))
     return batch * (MANY_TOKENS - FEW_TOKENS) * 1e6 / (many - few), logits
 
 

@@ -14,31 +14,26 @@ from kernels_py._ops.rotary import rotary_neox
 
 # Others differ in what they rotate, norm or gate, so they keep transformers' own code.
 _FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+# The kernel's form of the angles rides on transformers' cosines, and is lost if those move to another card.
+_TABLE = "awq_kernels_table"
 
 
-class _Angles(tuple[Tensor, ...]):
-    """transformers' (cos, sin), and the same as the kernel takes them."""
-
-    table: Tensor | None = None  # lost if accelerate moves the pair to another card
-    rows: Tensor
-
-
-def _add_table(module: nn.Module, inputs: tuple[Tensor, ...], pair: tuple[Tensor, Tensor]) -> _Angles | None:
-    if torch.compiler.is_compiling() or not inputs:  # the compiler fuses the rotation with what follows
-        return None
-    angles, (batch, length, size) = _Angles(pair), pair[0].shape
-    angles.table = torch.cat([each[..., : size // 2] for each in pair], -1).flatten(0, 1)
-    rows = torch.arange(batch * length, device=angles.table.device)
-    angles.rows = rows.view(batch, length).expand(len(inputs[0]), length).contiguous()
-    return angles
+def _add_table(module: nn.Module, inputs: tuple[Tensor, ...], pair: tuple[Tensor, Tensor]) -> None:
+    if torch.compiler.is_compiling() or not inputs:
+        return
+    batch, length, size = pair[0].shape
+    table = torch.cat([each[..., : size // 2] for each in pair], -1).flatten(0, 1)
+    rows = torch.arange(batch * length, device=table.device).view(batch, length)
+    setattr(pair[0], _TABLE, (rows.expand(len(inputs[0]), length).contiguous(), table))
 
 
 def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     x, angles = kwargs.get("hidden_states"), kwargs.get("position_embeddings")
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
     if (
-        not isinstance(angles, _Angles)
-        or angles.table is None
+        torch.compiler.is_compiling()  # the compiler fuses the rotation with what follows
+        or angles is None
+        or not hasattr(angles[0], _TABLE)
         or x is None
         or module.config._attn_implementation != attention.NAME
         or not (cache is None or isinstance(cache, Cache))
@@ -53,7 +48,8 @@ def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     q, k, v = module.q_proj.multiply(x).unflatten(-1, (-1, module.head_dim)).split(heads, 2)
     if "q_norm" in module._modules:
         q, k = module.q_norm(q), module.k_norm(k)
-    rotary_neox(angles.rows, q, k, module.head_dim, angles.table)
+    rows, table = getattr(angles[0], _TABLE)
+    rotary_neox(rows, q, k, module.head_dim, table)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if cache is not None:
         k, v = cache.update(k, v, module.layer_idx)
