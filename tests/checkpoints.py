@@ -138,7 +138,7 @@ def make_pair(
     pair = Pair(folder / "packed", folder / "dense")
     for each in pair:
         original.save_pretrained(each)
-    dense, packed, orders = load_file(pair.dense / "model.safetensors"), {}, {}
+    dense, orders = load_file(pair.dense / "model.safetensors"), {}
     for key, tensor in dense.items():
         if tensor.dim() == 1:
             dense[key] = (torch.randn(tensor.shape) / 4 + key.endswith("weight")).to(dtype)

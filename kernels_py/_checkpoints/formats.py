@@ -1,5 +1,6 @@
 """How each checkpoint format's tensors map to those of a QuantLinear layout, and back."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -140,3 +141,9 @@ FORMATS = {
     "exl2": Exl2(),
 }
 CODE_NAMES = frozenset(each.codes for each in FORMATS.values())
+
+
+@functools.lru_cache(maxsize=256)
+def specs_of(format_name: str, k: int, n: int, group_size: int) -> dict[str, Spec]:
+    """A model has many layers of few shapes. Callers share the result, and must not change it."""
+    return FORMATS[format_name].specs(k, n, group_size)

@@ -1,7 +1,6 @@
 """One packed layer of a checkpoint, checked from the headers alone."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, name_of
-from kernels_py._checkpoints.formats import FORMATS, Spec
+from kernels_py._checkpoints.formats import FORMATS, Spec, specs_of
 from kernels_py._checkpoints.scheme import Scheme
 from kernels_py._checkpoints.shards import Entry, Shards
 from kernels_py._layers.weights import Weights
@@ -70,7 +69,7 @@ def describe_layer(
         if (rule := scheme.rule_for(name)) is None:
             raise ValueError("it is packed, but the quantization config leaves it out")
         group_size = k if rule.group_size == -1 else min(rule.group_size, k)
-        specs = _specs(scheme.format, k, n, group_size) | {"bias": Spec(FLOAT_DTYPES_AND_FP32, (n,), True)}
+        specs = specs_of(scheme.format, k, n, group_size) | {"bias": Spec(FLOAT_DTYPES_AND_FP32, (n,), True)}
         needed = {key for key, spec in specs.items() if not spec.is_optional}
         conditions = {"bias": has_bias, FORMATS[scheme.format].order: rule.needs_order}
         conditions["weight_zero_point"] = rule.stores_zeros
@@ -86,11 +85,6 @@ def describe_layer(
                 key, entry, specs[key], f"{scheme.format} with K = {k}, N = {n} and groups of {group_size}"
             )
     return StoredLayer(name, scheme.format, features, group_size, dict(entries))
-
-
-@functools.lru_cache(maxsize=256)
-def _specs(format_name: str, k: int, n: int, group_size: int) -> dict[str, Spec]:
-    return FORMATS[format_name].specs(k, n, group_size)
 
 
 def _expect(key: str, entry: Entry, spec: Spec, claim: str) -> None:

@@ -8,7 +8,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from kernels_py._checkpoints.checkpoint import Checkpoint
-from kernels_py._checkpoints.formats import FORMATS, SYMMETRIC_ZEROS
+from kernels_py._checkpoints.formats import FORMATS, SYMMETRIC_ZEROS, specs_of
 from kernels_py._checkpoints.layer import StoredLayer, blaming, for_activations
 from kernels_py._convert import pack
 from kernels_py._layers.weights import Weights, groups_in_order, has_equal_runs, in_layout
@@ -57,7 +57,7 @@ def repacking(checkpoint: Checkpoint, found: Survey, format_name: str) -> dict[s
         with blaming(layer.name):
             if not is_regular and not format_name.startswith("gptq"):
                 raise ValueError("it has act-order or a short last group, which only gptq and gptq_v2 hold")
-            FORMATS[format_name].specs(weights.k, weights.n, weights.group_size)
+            specs_of(format_name, weights.k, weights.n, weights.group_size)
         codes = FORMATS[scheme.format].codes
         names = [codes, *(name for name in layer.entries if name not in (codes, "bias"))]
         if "bias" in layer.entries and not layer.features.has_bias:
@@ -132,11 +132,11 @@ def _dense_layers(
 
 def _refusals(places: dict[str, Place], format_name: str, group_size: int) -> dict[str, str]:
     """By layer. The experts of a block are packed all together or not at all."""
-    of_shape = {
-        features: _refusal(features.k, features.n, format_name, group_size)
-        for features in {place.features for place in places.values()}
+    of_path = {
+        place.path: reason
+        for place in places.values()
+        if (reason := _refusal(place.features.k, place.features.n, format_name, group_size))
     }
-    of_path = {place.path: reason for place in places.values() if (reason := of_shape[place.features])}
     return {name: of_path[place.path] for name, place in places.items() if place.path in of_path}
 
 
@@ -144,7 +144,7 @@ def _refusal(k: int, n: int, format_name: str, group_size: int) -> str | None:
     if k % group_size != 0:
         return f"K = {k} is not a multiple of the group size, {group_size}"
     try:
-        FORMATS[format_name].specs(k, n, group_size)
+        specs_of(format_name, k, n, group_size)
     except ValueError as error:
         return str(error)
     return None
