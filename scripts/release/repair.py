@@ -4,10 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from common import MANYLINUX, python, run
-
-# torch has loaded these before any extension is imported. A second copy of either would not share its state.
-FROM_TORCH = ("libtorch*.so", "libc10*.so", "libamdhip64.so*")
+from common import FROM_TORCH, MANYLINUX, existing_file, python, run
 
 
 def repair(wheel: Path, folder: Path) -> Path:
@@ -26,7 +23,7 @@ def repair(wheel: Path, folder: Path) -> Path:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("wheel", type=Path)
+    parser.add_argument("wheel", type=existing_file)
     parser.add_argument("folder", type=Path, help="where the repaired wheel goes")
     arguments = parser.parse_args()
     repair(arguments.wheel, arguments.folder)
