@@ -5,13 +5,30 @@ on:
     branches: [main]
 permissions:
   contents: read
+concurrency:
+  group: ci-${{ github.ref }}
+  cancel-in-progress: true
 jobs:
-  ci:
-    runs-on: ubuntu-latest
-    timeout-minutes: 30
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v3
+        with:
+          environment-name: lint
+          create-args: actionlint=1.7.12 shellcheck
+          init-shell: none
+      - run: micromamba run -n lint actionlint
       - run: bash .ci/run
+        env:
+          # pip prefers the +cpu build there to PyPI's, which brings gigabytes of CUDA libraries.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
+  wheels:
+    uses: ./.github/workflows/wheels.yml
