@@ -32,6 +32,7 @@ GPU_PATHS = {
     "mma": Override("mma"),
     "mma-as-ampere": Override("mma", as_ampere=True),
     "simt": Override("simt"),
+    "blas": Override("blas"),
 }
 
 

@@ -2,10 +2,16 @@
 // and a second kernel merges the splits.
 #include <algorithm>
 
-#include "attention/mma_sweep.cuh"
 #include "attention/simt_sweep.cuh"
 #include "core/launch.cuh"
 #include "ptx/dependent_launch.cuh"
+
+#if AWQ_HIP
+#define AWQ_SWEEP_BOUNDS(Sweep) __launch_bounds__(32 * kMostWarps)
+#else
+#include "attention/mma_sweep.cuh"
+#define AWQ_SWEEP_BOUNDS(Sweep) __maxnreg__(Sweep::kRegisters)
+#endif
 
 namespace awq {
 namespace {
@@ -43,10 +49,12 @@ AWQ_DEVICE void merge_warps(const Records<Sweep::kSize>* of_warps, const Attenti
 
 // A mask has kernels of its own, because its branches cost a short context a tenth of its time.
 template <class Sweep, bool kIsMasked>
-__global__ __maxnreg__(Sweep::kRegisters) void attention_kernel(const __grid_constant__ Attention a,
-                                                                float* workspace, bool is_one_wave) {
+__global__ AWQ_SWEEP_BOUNDS(Sweep) void attention_kernel(const __grid_constant__ Attention a,
+                                                         float* workspace, bool is_one_wave) {
   if constexpr (!Sweep::kCanRun) {
+#if !AWQ_HIP
     __trap();  // never planned
+#endif
   } else {
     __shared__ typename Sweep::Token token;
     static_assert(sizeof(token) <= kMostTokenBytes);
@@ -124,6 +132,7 @@ void launch_sweep(const Attention& a, const AttentionPlan& plan, float* workspac
 
 template <class T, class Stored>
 auto launcher_for(const AttentionPlan& plan) {
+#if !AWQ_HIP
   if constexpr (!std::is_same_v<T, float>) {
     if (plan.uses_tensor_cores) {
       return plan.padded_head_size == 64    ? launch_sweep<MmaSweep<T, Stored, 64>>
@@ -131,6 +140,7 @@ auto launcher_for(const AttentionPlan& plan) {
                                             : launch_sweep<MmaSweep<T, Stored, kMaxHeadSize>>;
     }
   }
+#endif
   return launch_sweep<SimtSweep<T, Stored>>;
 }
 

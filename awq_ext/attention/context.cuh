@@ -64,7 +64,7 @@ struct Context {
   template <bool kIsGuess = false>
   static AWQ_DEVICE Context of_block(const Attention& a, int sample) {
     int given = a.appends ? a.token.timestep : a.capacity;
-    if (a.lengths) given = kIsGuess ? __ldcg(a.lengths + sample) : a.lengths[sample];
+    if (a.lengths) given = kIsGuess ? ptx::load_past_l1(a.lengths + sample) : a.lengths[sample];
     const int length = given < 0 ? 0 : min(unsigned(given) + a.appends, unsigned(a.capacity));
     Context context{given, a.appends && given >= a.capacity ? given % a.capacity : length - 1};
     context.capacity = a.capacity;
@@ -81,7 +81,7 @@ struct Context {
 
   AWQ_DEVICE void take_share(int first, int last) {
     constexpr unsigned kRun = 16;  // keeps splits on whole cache lines
-    const int each = kRun * ceil_div(ceil_div<unsigned>(last - first, kRun), gridDim.y);
+    const int each = kRun * ceil_div<unsigned>(ceil_div<unsigned>(last - first, kRun), gridDim.y);
     begin = first + each * blockIdx.y, end = min(last, begin + each);
   }
 

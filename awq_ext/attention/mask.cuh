@@ -24,7 +24,7 @@ struct MaskSpan {
     }
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2) {
-      const auto across = [&](int value) { return __shfl_xor_sync(kAllLanes, value, distance); };
+      const auto across = [&](int value) { return from_partner(value, distance); };
       span.join({across(span.begin), across(span.end), across(span.count)});
     }
     if (lane_index() == 0) scratch[threadIdx.x / 32] = span;

@@ -47,7 +47,7 @@ int choose_splits(const Attention& a, const Device& device) {
 
 AttentionPlan plan_attention(const Attention& a, const Device& device) {
   AttentionPlan plan{};
-  const bool has_mma = a.dtype == DType::kFloat16 || (a.dtype == DType::kBFloat16 && device.arch >= 80);
+  const bool has_mma = a.dtype != DType::kFloat32 && device.has_mma(a.dtype);
   plan.uses_tensor_cores = has_mma && a.head_size % 16 == 0 && has_aligned_vectors(a.keys, a.cache_dtype) &&
                            has_aligned_vectors(a.values, a.cache_dtype);
   plan.padded_head_size = !plan.uses_tensor_cores || a.head_size > 128 ? kMaxHeadSize

@@ -99,7 +99,7 @@ class SimtSweep {
     for (int j = 0; j < kValuesAtOnce; ++j) {
 #pragma unroll
       for (int head = 0; head < kHeadsPerBlock; ++head) {
-        const float weight = __shfl_sync(kAllLanes, weights[head], first_lane + j);
+        const float weight = from_lane(weights[head], first_lane + j);
 #pragma unroll
         for (int i = 0; i < kElements; ++i) sums_[head][i] += weight * to_float(values[j][i]);
       }

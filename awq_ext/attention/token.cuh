@@ -17,7 +17,8 @@ class Rotation {
     partner_ = !token.neox ? element ^ 1 : element < half ? element + half : element - half;
     const int pair = token.neox ? min(element, partner_) : element / 2;
     // In float, the angle at timestep 32,767 could be off by 0.002.
-    const double turns = timestep * (0.5 / M_PI) * exp2(pair * token.log2_frequency_step);
+    constexpr double kTurnsPerRadian = 0.15915494309189535;
+    const double turns = timestep * kTurnsPerRadian * exp2(pair * token.log2_frequency_step);
     sincospif(2 * float(turns - rint(turns)), &sine_, &cosine_);
     if (partner_ > element_) sine_ = -sine_;
   }

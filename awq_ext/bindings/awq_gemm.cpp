@@ -80,8 +80,9 @@ Tensor awq_dequantize(const Tensor& qweight, const Tensor& scales, const Tensor&
   Tensor dense = scope.empty(sizes, scales.scalar_type());
   if (dense.numel() == 0) return dense;
   Staging staging(scope);
-  launch_dequantize(weights.layout(staging).stacked(weights.experts()), engine_dtype(scales.scalar_type()),
-                    dense.data_ptr(), scope.stream());
+  const DType dtype = engine_dtype(scales.scalar_type());
+  launch_dequantize(weights.layout(staging).stacked(weights.experts()), dtype,
+                    {dense.data_ptr(), dtype, 0, weights.n()}, scope.stream());
   return dense;
 }
 

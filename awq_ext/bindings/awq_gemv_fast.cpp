@@ -4,13 +4,14 @@
 #include <numeric>
 
 #include "bindings/operands.h"
+#include "core/advice.h"
 #include "layouts/awq_gemv.h"
 #include "ops/regroup.h"
 
 namespace awq {
 namespace {
 
-constexpr int kOldestCapability = 80;
+constexpr int kAmpere = 80;
 
 // Of those that a checkpoint can have, the ones that pad to as many rows as `scales` has.
 GroupCounts possible_counts(int k, const Tensor& scales) {
@@ -42,7 +43,7 @@ Tensor awq_gemv_fast(const Tensor& x, const Tensor& qweight, const Tensor& scale
   check_x(x, qweight, scales);
   check_width(x, k);
 
-  require_capability("awq_v2_ext", kOldestCapability, compute_capability(x.get_device_index()));
+  if (!kIsHip) require_capability("awq_v2_ext", kAmpere, compute_capability(x.get_device_index()));
   const DeviceScope scope(x.get_device_index());
   Tensor y = scope.empty({x.size(0), n}, x.scalar_type());
   if (y.numel() == 0) return y;

@@ -1,5 +1,7 @@
 #include "bindings/module.h"
 
+#include "core/common.h"
+
 #define AWQ_QUOTE_TOKENS(...) #__VA_ARGS__
 #define AWQ_QUOTE(...) AWQ_QUOTE_TOKENS(__VA_ARGS__)
 
@@ -7,8 +9,9 @@ namespace awq {
 namespace {
 
 PyObject* build_info(PyObject*) {
-  return Py_BuildValue("{ssssss}", "toolkit", AWQ_QUOTE(AWQ_TOOLKIT), "architectures",
-                       AWQ_QUOTE(AWQ_ARCHITECTURES), "source_digest", AWQ_QUOTE(AWQ_SOURCE_DIGEST));
+  return Py_BuildValue("{ssssssss}", "platform", kIsHip ? "ROCm" : "CUDA", "toolkit", AWQ_QUOTE(AWQ_TOOLKIT),
+                       "architectures", AWQ_QUOTE(AWQ_ARCHITECTURES), "source_digest",
+                       AWQ_QUOTE(AWQ_SOURCE_DIGEST));
 }
 
 PyMethodDef methods[] = {{"build_info", translating_errors<build_info>, METH_NOARGS, nullptr}, {}};

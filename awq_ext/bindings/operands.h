@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bindings/arguments.h"
+#include "bindings/blas.h"
 #include "bindings/planner.h"
 #include "bindings/staging.h"
 
@@ -68,7 +69,14 @@ void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Qua
     workspace = scope.empty({floats}, ScalarType::Float);
     buffers.workspace = static_cast<float*>(workspace->data_ptr());
   }
-  launch_matmul<Layout>({problem, plan, weights, buffers}, scope.device(), scope.stream());
+  if (plan.tile().loop == MainLoop::kBlas) {
+    multiply_by_blas(problem, plan, buffers, scope, [&](const DenseColumns& dense) {
+      launch_dequantize<typename ExpertTraits<Layout>::Matrix>(weights, problem.scale_dtype, dense,
+                                                               scope.stream());
+    });
+  } else {
+    launch_matmul<Layout>({problem, plan, weights, buffers}, scope.device(), scope.stream());
+  }
   destination.deliver();
 }
 

@@ -3,6 +3,8 @@
 #include <array>
 #include <atomic>
 #include <map>
+#include <stdexcept>
+#include <string>
 #include <utility>
 
 namespace awq {

@@ -1,6 +1,12 @@
 #include "bindings/torch_api.h"
 
+#ifdef _WIN32
+#define NOMINMAX
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+#else
 #include <dlfcn.h>
+#endif
 
 #include <algorithm>
 #include <stdexcept>
@@ -12,11 +18,21 @@ namespace awq {
 namespace {
 
 // Looked up at run time, so that the library builds against and loads under a CPU-only torch.
+void* find_in_gpu_torch(const char* name) {
+#ifdef _WIN32
+  const HMODULE library = GetModuleHandleA("torch_cuda.dll");
+  return library ? reinterpret_cast<void*>(GetProcAddress(library, name)) : nullptr;
+#else
+  void* library = dlopen(kIsHip ? "libtorch_hip.so" : "libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+  return library ? dlsym(library, name) : nullptr;
+#endif
+}
+
 Stream current_stream(int index) {
   static const auto get = [] {
-    void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
-    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-    if (!symbol) throw std::runtime_error("these kernels need a CUDA build of torch");
+    void* symbol = find_in_gpu_torch("aoti_torch_get_current_cuda_stream");  // ROCm keeps the name
+    if (!symbol)
+      throw std::runtime_error(std::string("these kernels need torch for ") + (kIsHip ? "ROCm" : "CUDA"));
     return reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(symbol);
   }();
   void* stream = nullptr;

@@ -6,6 +6,9 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <stdexcept>
+#include <string>
+
 #include "core/common.h"
 #include "core/device.h"
 

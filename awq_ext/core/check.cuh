@@ -1,16 +1,14 @@
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <stdexcept>
-#include <string>
+#include "core/runtime.cuh"
 
 namespace awq {
 
+// In device.cu.
+[[noreturn]] void throw_cuda_error(cudaError_t status, const char* action);
+
 inline void check_cuda(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next call would report it again
-  throw std::runtime_error(std::string("CUDA failed to ") + action + ": " + cudaGetErrorString(status));
+  if (status != cudaSuccess) throw_cuda_error(status, action);
 }
 
 }  // namespace awq

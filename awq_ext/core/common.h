@@ -2,21 +2,39 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
-#ifdef __CUDACC__
+#ifndef AWQ_HIP
+#define AWQ_HIP 0  // the build sets it, for host files too
+#endif
+
+#ifdef __HIP__
+#include <hip/hip_runtime.h>  // nvcc includes its own unasked
+#endif
+
+#if defined(__CUDACC__) || defined(__HIP__)
 #define AWQ_HOST_DEVICE __host__ __device__ __forceinline__
 #define AWQ_DEVICE __device__ __forceinline__
-// For a large lambda. As a real call it would put the sums in local memory.
-#define AWQ_INLINE __attribute__((always_inline))
 #else
 #define AWQ_HOST_DEVICE inline
 #endif
 
+// For a large lambda. As a real call it would put the sums in local memory. MSVC has no such attribute.
+#ifdef _MSC_VER
+#define AWQ_INLINE
+#else
+#define AWQ_INLINE __attribute__((always_inline))
+#endif
+
 struct CUstream_st;
+struct ihipStream_t;
 
 namespace awq {
 
-using Stream = CUstream_st*;
+// A HIP build holds the portable kernels alone.
+inline constexpr bool kIsHip = AWQ_HIP;
+
+using Stream = std::conditional_t<kIsHip, ihipStream_t*, CUstream_st*>;
 
 enum class DType { kFloat16, kBFloat16, kFloat32, kE5m2 };
 

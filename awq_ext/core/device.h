@@ -1,8 +1,8 @@
 #pragma once
 
 #include <array>
-#include <stdexcept>
-#include <string>
+
+#include "core/common.h"
 
 namespace awq {
 
@@ -12,7 +12,7 @@ inline constexpr int kMaxBlocksPerSm = 3;
 // What a plan may rely on: a card, seen through the code that this build holds for it.
 struct Device {
   int index = 0;
-  int arch = 0;  // of the code, not of the card: 80 when a Hopper card runs compute_80 PTX
+  int arch = 0;  // of the code, not of the card: 80 when a Hopper card runs compute_80 PTX; 0 under HIP
   bool has_wgmma = false;
   bool has_clusters = false;
   bool has_dependent_launch = false;
@@ -24,6 +24,8 @@ struct Device {
   // GPCs, so this is often less than b * sms / s.
   std::array<std::array<int, kMaxClusterSize + 1>, kMaxBlocksPerSm + 1> clusters{};
 
+  bool has_mma(DType dtype) const { return arch >= (dtype == DType::kBFloat16 ? 80 : 75); }
+
   // The most that each of so many blocks on one SM can have.
   int shared_bytes_each(int blocks) const {
     const int reserved = shared_bytes_per_sm - shared_bytes_per_block;
@@ -33,18 +35,6 @@ struct Device {
 
 // Of the card itself: 86 for 8.6.
 int compute_capability(int index);
-
-inline std::string capability_name(int capability) {
-  return std::to_string(capability / 10) + "." + std::to_string(capability % 10);
-}
-
-inline void require_capability(const char* module, int oldest, int capability) {
-  if (capability >= oldest) return;
-  throw std::runtime_error(std::string(module) + " needs a GPU of compute capability " +
-                           capability_name(oldest) + " or later, and this one has " +
-                           capability_name(capability) +
-                           ". kernels_py.convert turns its weights into a layout that this GPU can run");
-}
 
 // Makes the card current for this library's own copy of the CUDA runtime, and describes it.
 // Throws if the build holds no code that the card can run.

@@ -1,9 +1,11 @@
 // Single elements of every float type, and runs of them that move in one access.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "core/numeric.cuh"
+
+#if !AWQ_HIP
+#include <cuda_fp8.h>
+#endif
 
 namespace awq {
 
@@ -19,11 +21,15 @@ AWQ_DEVICE float to_float(E5m2 value) { return to_float(__ushort_as_half(value.b
 template <class T>
 AWQ_DEVICE T from_float(float value) {
   if constexpr (std::is_same_v<T, E5m2>) {
+#if AWQ_HIP
+    return {to_e5m2_bits(__float_as_uint(value))};
+#else
     return {isnan(value) ? uint8_t{0x7F} : __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E5M2)};
+#endif
   } else if constexpr (std::is_same_v<T, Half>) {
     return __float2half_rn(value);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return __float2bfloat16_rn(value);
+    return to_bfloat16(value);
   } else {
     return value;
   }

@@ -13,13 +13,17 @@ struct LaunchShape {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
-  int cluster = 0;                                // blocks along y
-  bool starts_early = false;                      // by programmatic dependent launch
-  int carveout = cudaSharedmemCarveoutMaxShared;  // the percentage of L1 that goes to shared memory
+  int cluster = 0;            // blocks along y
+  bool starts_early = false;  // by programmatic dependent launch
+  int carveout = 100;         // the percentage of L1 that goes to shared memory
 };
 
 template <auto kKernel, class... Arguments>
 void launch(const LaunchShape& shape, const Device& device, Stream stream, const Arguments&... arguments) {
+#if AWQ_HIP
+  kKernel<<<shape.grid, shape.threads, shape.shared_bytes, stream>>>(arguments...);
+  check_cuda(cudaGetLastError(), "launch a kernel");
+#else
   thread_local std::set<int> prepared_devices;
   // Kernels can share an SM only if they agree on its carve-out.
   if ((shape.shared_bytes > 0 || shape.starts_early) && !prepared_devices.count(device.index)) {
@@ -46,6 +50,7 @@ void launch(const LaunchShape& shape, const Device& device, Stream stream, const
     early.val.programmaticStreamSerializationAllowed = 1;
   }
   check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...), "launch a kernel");
+#endif
 }
 
 }  // namespace awq

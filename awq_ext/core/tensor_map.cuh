@@ -3,6 +3,9 @@
 
 #include <cuda.h>
 
+#include <stdexcept>
+#include <string>
+
 #include "core/check.cuh"
 
 namespace awq {

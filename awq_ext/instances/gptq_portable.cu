@@ -1,8 +1,10 @@
 #include "layouts/gptq_reader.cuh"
+#include "matmul/dequantize.cuh"
 #include "matmul/simt.cuh"
 
 namespace awq {
 
 template void launch_main_loop<MainLoop::kSimt>(const Matmul<Gptq>&, const Device&, Stream);
+template void launch_dequantize(const Gptq&, DType, const DenseColumns&, Stream);
 
 }  // namespace awq

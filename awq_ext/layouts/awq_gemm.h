@@ -34,9 +34,7 @@ struct AwqGemm {
   }
   AwqGemm stacked(int experts) const { return {codes, zeros, scales, experts * k, n, group_size}; }
 
-  static AWQ_HOST_DEVICE uint32_t unpack(uint32_t word, int column) {
-    return word >> (4 * (column / 2 + column % 2 * 4)) & 0xF;
-  }
+  static AWQ_HOST_DEVICE int nibble_of(int column) { return column / 2 + column % 2 * 4; }
 };
 
 }  // namespace awq

@@ -9,25 +9,35 @@ namespace awq {
 template <>
 struct NibbleColumns<AwqGemm> {
   static constexpr bool kHasOffsets = false;
+  static constexpr bool kRunsAlongK = false;
 
-  static AWQ_DEVICE EightWords fetch(const AwqGemm& w, int top, int octet) {
-    EightWords block;
+  static AWQ_DEVICE ChunkWords fetch(const AwqGemm& w, int chunk, int octet) {
+    const int top = chunk * kChunkDepth;
+    const uint32_t* from = w.codes + int64_t{top} * w.words() + octet;
+    const int rows = w.k - top, pitch = w.words();
+    ChunkWords words{};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) block.word[i] = w.codes[int64_t{min(top + i, w.k - 1)} * w.words() + octet];
-    return block;
+    for (int i = 0; i < kChunkDepth; ++i, from += pitch) {
+      if (i < rows) words.word[i] = *from;
+    }
+    return words;
   }
 
-  static AWQ_DEVICE uint32_t code(const EightWords& block, int row, int column) {
-    return AwqGemm::unpack(block.word[row], column);
+  static AWQ_DEVICE float code(const ChunkWords& words, int row, int column) {
+    return biased(words.word[row], AwqGemm::nibble_of(column));
+  }
+
+  using PackedGroup = GroupRow;
+
+  static AWQ_DEVICE GroupRow fetch_group(const AwqGemm& w, int group, int octet) {
+    return GroupRow::fetch(w, group, octet);
   }
 
   template <class Scale>
-  static AWQ_DEVICE OctetGroup load_group(const AwqGemm& w, int group, int octet) {
-    const int64_t at = int64_t{group} * w.words() + octet;
-    const uint32_t zeros = w.zeros[at];
-    OctetGroup result{Octet::widen<Scale>(static_cast<const uint4*>(w.scales)[at])};
+  static AWQ_DEVICE OctetGroup unpack(const GroupRow& packed, int) {
+    OctetGroup result{Octet::widen<Scale>(packed.scales)};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) result.zeros.value[i] = biased(AwqGemm::unpack(zeros, i));
+    for (int i = 0; i < 8; ++i) result.zeros.value[i] = biased(packed.zeros, AwqGemm::nibble_of(i));
     return result;
   }
 };

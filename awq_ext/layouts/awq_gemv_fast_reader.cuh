@@ -9,39 +9,40 @@ namespace awq {
 template <>
 struct NibbleColumns<AwqGemvFast> {
   static constexpr bool kHasOffsets = true;
+  static constexpr bool kRunsAlongK = true;
 
   // The last octet may have only its first four columns.
   static AWQ_DEVICE bool is_whole(const AwqGemvFast& w, int octet) { return 8 * octet + 4 < w.n; }
 
-  static AWQ_DEVICE EightWords fetch(const AwqGemvFast& w, int top, int octet) {
-    EightWords block{};
-    const int shift = top % kChunkDepth / 8 * 4;
-    const auto two_rows = [&](uint32_t word) { return word >> shift & 0x000f000f; };
-    const uint4* quad = static_cast<const uint4*>(w.codes) + w.vector_at(top / kChunkDepth, 8 * octet);
-#pragma unroll 1  // eight vectors in flight would spill
-    for (int half = 0; half < 2; ++half, quad += is_whole(w, octet) ? w.k / 8 : 0) {
+  static AWQ_DEVICE ChunkWords fetch(const AwqGemvFast& w, int chunk, int octet) {
+    const uint4* low = static_cast<const uint4*>(w.codes) + w.vector_at(chunk, 8 * octet);
+    const uint4* high = low + (is_whole(w, octet) ? w.k / 8 : 0);
+    ChunkWords words;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint4 v = quad[2 * i];
-        block.word[i] = block.word[4 + i];
-        block.word[4 + i] = two_rows(v.x) | two_rows(v.y) << 4 | two_rows(v.z) << 8 | two_rows(v.w) << 12;
-      }
-    }
-    return block;
+    for (int i = 0; i < 4; ++i) words.set_vector(i, low[2 * i]), words.set_vector(4 + i, high[2 * i]);
+    return words;
   }
 
-  static AWQ_DEVICE uint32_t code(const EightWords& block, int row, int column) {
-    return nibble(block.word[column], row / 2 + row % 2 * 4);
+  static AWQ_DEVICE float code(const ChunkWords& words, int row, int column) {
+    return biased(words.word[4 * column + row % 8 / 2], row / 8 + row % 2 * 4);
+  }
+
+  struct PackedGroup {
+    uint4 scales, offsets;
+  };
+
+  static AWQ_DEVICE PackedGroup fetch_group(const AwqGemvFast& w, int group, int octet) {
+    const auto load = [&](const void* rows) {
+      const uint2* quads = static_cast<const uint2*>(rows) + int64_t{group} * (w.n / 4) + 2 * octet;
+      const uint2 low = quads[0], high = quads[is_whole(w, octet)];
+      return uint4{low.x, low.y, high.x, high.y};
+    };
+    return {load(w.scales), load(w.offsets)};
   }
 
   template <class Scale>
-  static AWQ_DEVICE OctetGroup load_group(const AwqGemvFast& w, int group, int octet) {
-    const auto load = [&](const void* rows) {
-      const uint2* quads = static_cast<const uint2*>(rows) + int64_t{group} * (w.n / 4) + 2 * octet;
-      const uint2 low = quads[0], high = is_whole(w, octet) ? quads[1] : low;
-      return Octet::widen<Scale>({low.x, low.y, high.x, high.y});
-    };
-    return {load(w.scales), {}, load(w.offsets)};
+  static AWQ_DEVICE OctetGroup unpack(const PackedGroup& packed, int) {
+    return {Octet::widen<Scale>(packed.scales), {}, Octet::widen<Scale>(packed.offsets)};
   }
 };
 

@@ -50,13 +50,13 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
         first_ = stage;
         held_ = w.chunks[kChunksPerStage * min(stage + threadIdx.x % 32, w.k / kStageDepth - 1) + chunk_];
       }
-      const auto field = [&](int value) { return __shfl_sync(kAllLanes, value, stage - first_); };
+      const auto field = [&](int value) { return from_lane(value, stage - first_); };
       return {int(stage),        chunk_,       field(held_.first_row), field(held_.group),
               field(held_.bits), corner.column};
     }
 
    private:
-    int chunk_ = __shfl_sync(kAllLanes, threadIdx.x / 32 % kChunksPerStage, 0);
+    int chunk_ = from_lane(threadIdx.x / 32 % kChunksPerStage, 0);
     unsigned first_ = 1u << 31;
     Exl2::Chunk held_;
   };
@@ -119,7 +119,7 @@ struct WeightTile<Exl2, kWarps> : TileDefaults, QuadColumns {
   }
 
   // Through a shuffle, so that the compiler sees no divergence.
-  AWQ_DEVICE int bits() const { return __shfl_sync(kAllLanes, chunks[0].bits, 0); }
+  AWQ_DEVICE int bits() const { return from_lane(chunks[0].bits, 0); }
 
   template <class Mode, class Use>
   AWQ_DEVICE void with_decoder(const Cursor& cursor, Use use) const {

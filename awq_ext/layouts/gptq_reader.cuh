@@ -9,24 +9,34 @@ namespace awq {
 template <>
 struct NibbleColumns<Gptq> {
   static constexpr bool kHasOffsets = false;
+  static constexpr bool kRunsAlongK = false;
 
-  static AWQ_DEVICE EightWords fetch(const Gptq& w, int top, int octet) {
-    const auto* from = reinterpret_cast<const uint4*>(w.codes + int64_t{top / 8} * w.n) + 2 * octet;
-    const uint4 words[] = {from[0], from[1]};
-    return bit_cast<EightWords>(words);
+  static AWQ_DEVICE ChunkWords fetch(const Gptq& w, int chunk, int octet) {
+    ChunkWords words;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* row = w.codes + int64_t{min(4 * chunk + i, w.k / 8 - 1)} * w.n;
+      const uint4* from = reinterpret_cast<const uint4*>(row) + 2 * octet;
+      words.set_vector(2 * i, from[0]), words.set_vector(2 * i + 1, from[1]);
+    }
+    return words;
   }
 
-  static AWQ_DEVICE uint32_t code(const EightWords& block, int row, int column) {
-    return nibble(block.word[column], row);
+  static AWQ_DEVICE float code(const ChunkWords& words, int row, int column) {
+    return biased(words.word[row / 8 * 8 + column], row % 8);
+  }
+
+  using PackedGroup = GroupRow;
+
+  static AWQ_DEVICE GroupRow fetch_group(const Gptq& w, int group, int octet) {
+    return GroupRow::fetch(w, group, octet);
   }
 
   template <class Scale>
-  static AWQ_DEVICE OctetGroup load_group(const Gptq& w, int group, int octet) {
-    const int64_t at = int64_t{group} * (w.n / 8) + octet;
-    const uint32_t zeros = Gptq::zero_points(w.zeros[at]);
-    OctetGroup result{Octet::widen<Scale>(static_cast<const uint4*>(w.scales)[at])};
+  static AWQ_DEVICE OctetGroup unpack(const GroupRow& packed, int) {
+    OctetGroup result{Octet::widen<Scale>(packed.scales)};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) result.zeros.value[i] = biased(nibble(zeros, i));
+    for (int i = 0; i < 8; ++i) result.zeros.value[i] = biased(Gptq::zero_points(packed.zeros), i);
     return result;
   }
 };

@@ -35,7 +35,7 @@ struct QuadColumns {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       mine[i] = __byte_perm(slots[2 * i], slots[2 * i + 1], own);
-      theirs[i] = __shfl_xor_sync(kAllLanes, __byte_perm(slots[2 * i], slots[2 * i + 1], other), 1);
+      theirs[i] = from_partner(__byte_perm(slots[2 * i], slots[2 * i + 1], other), 1);
     }
     return odd ? uint4{theirs[0], theirs[1], mine[0], mine[1]}
                : uint4{mine[0], mine[1], theirs[0], theirs[1]};

@@ -103,7 +103,7 @@ struct TileDefaults {
 };
 
 // Hides how a thread's value was derived, or ptxas would derive it again for every stage.
-AWQ_DEVICE int kept(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+AWQ_DEVICE int kept(int value, int lane) { return from_lane(value, lane); }
 
 template <class T>
 AWQ_DEVICE const T& at_byte(const void* base, int offset) {

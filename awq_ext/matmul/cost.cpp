@@ -19,7 +19,7 @@ struct StageTimes {
 };
 
 // The tensor-core rows and the constants below are fitted to H100 timings of every candidate
-// (docs/performance.md). The SIMT row comes from instruction counts.
+// (docs/performance.md). The SIMT row is fitted to those of the chosen plans.
 StageTimes stage_times(MainLoop loop) {
   switch (loop) {
     case MainLoop::kWgmma:
@@ -27,7 +27,7 @@ StageTimes stage_times(MainLoop loop) {
     case MainLoop::kMma:
       return {{0.233, 0.00826}, 0, {0.317, 0.0111}};
     default:
-      return {{0.3, 0.09}, 0, {1.5, 0.2}};
+      return {{0.39, 0.09}, 0, {1.05, 0.18}};
   }
 }
 
@@ -83,8 +83,10 @@ struct Compute {
 Compute compute_time(const Problem& p, const Plan& plan, const Work& work, const Device& device) {
   const Tile& tile = plan.tile();
   const int depth = ceil_div(ceil_div(p.k, kStageDepth), plan.splits);
+  const int steps = round_up(depth, tile.loop == MainLoop::kSimt ? kSimtSlices / kChunksPerStage : 1);
   const auto main_loop = [&](double blocks) {
-    return depth * std::max(blocks * issue_time(p, tile), stage_times(tile.loop).latency(tile.tokens));
+    return std::max(depth * (blocks * issue_time(p, tile)),
+                    steps * stage_times(tile.loop).latency(tile.tokens));
   };
   const auto ends = [&](double blocks) {
     return kPerWave + (plan.cluster ? blocks * work.tile_tokens * tile.columns * kPerExchangedOutput : 0);
@@ -107,9 +109,19 @@ Compute compute_time(const Problem& p, const Plan& plan, const Work& work, const
           ends(last) + (overlaps ? 0 : kColdStart) + (plan.cluster ? full_waves * kBetweenClusterWaves : 0)};
 }
 
+// W is read packed, then written and read dense. The sums are written, read and rounded.
+double blas_time(const Problem& p, const Plan& plan, const Device& device) {
+  constexpr double kFlopsPerSm = 2e6,
+                   kPerTile = 8;  // any card with matrix units has about that rate, or more
+  const double weights = double(p.k) * p.n, bytes_per_us = 1e3 * device.memory_gb_per_s;
+  const double product = std::max(2 * weights / bytes_per_us, 2 * weights * p.m / (kFlopsPerSm * device.sms));
+  return (2.5 * weights + 10.0 * p.m * p.n) / bytes_per_us + product + kPerTile * plan.tiles;
+}
+
 }  // namespace
 
 double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
+  if (plan.tile().loop == MainLoop::kBlas) return blas_time(p, plan, device);
   const Work work = expected_work(p, plan);
   Compute compute = compute_time(p, plan, work, device);
   if (plan.whole_tiles) {

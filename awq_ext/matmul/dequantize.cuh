@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/check.cuh"
-#include "core/numeric.cuh"
 #include "layouts/column_reader.cuh"
 #include "matmul/matmul.h"
 
@@ -10,29 +9,28 @@ namespace awq {
 
 inline constexpr int kDequantizeThreads = 128;
 
-template <class Layout, class T>
-__global__ __launch_bounds__(kDequantizeThreads) void dequantize_kernel(const Layout weights, uint4* dense) {
-  using Reader = ColumnReader<Layout, T>;
-  const unsigned octets = weights.n / 8, across = ceil_div<unsigned>(octets, kDequantizeThreads);
+template <class Layout, class T, class Scale>
+__global__ __launch_bounds__(kDequantizeThreads) void dequantize_kernel(
+    const __grid_constant__ Layout weights, const DenseColumns dense) {
+  const unsigned octets = dense.count / 8, across = ceil_div<unsigned>(octets, kDequantizeThreads);
   const unsigned octet = blockIdx.x % across * kDequantizeThreads + threadIdx.x;
-  const int top = blockIdx.x / across * kReaderRows;
   if (octet >= octets) return;
-
-  Reader reader(weights, octet);
-  const auto packed = reader.fetch(top);
-#pragma unroll
-  for (int i = 0; i < kReaderRows; ++i) {
-    if (top + i >= weights.k) break;
-    dense[int64_t{top + i} * octets + octet] = reader.decode(packed, top, i).template round<T>();
-  }
+  uint4* column = static_cast<uint4*>(dense.data) + octet;
+  const auto store = [&](int chunk, int row, const Octet& values, bool counts) {
+    if (counts) column[uint64_t{unsigned(chunk * kChunkDepth + row)} * octets] = values.round<T>();
+  };
+  using Reader = ColumnReader<Layout, Scale>;
+  const int chunk = blockIdx.x / across, source = dense.first / 8 + octet;
+  Reader::template decode<true>(weights, Reader::fetch(weights, chunk, source), chunk, source, store);
 }
 
 template <class Layout>
-void launch_dequantize(const Layout& weights, DType dtype, void* dense, Stream stream) {
-  const auto kernel =
-      dtype == DType::kFloat16 ? dequantize_kernel<Layout, Half> : dequantize_kernel<Layout, BFloat16>;
-  const int blocks = ceil_div(weights.n / 8, kDequantizeThreads) * ceil_div(weights.k, kReaderRows);
-  kernel<<<blocks, kDequantizeThreads, 0, stream>>>(weights, static_cast<uint4*>(dense));
+void launch_dequantize(const Layout& weights, DType scale_dtype, const DenseColumns& dense, Stream stream) {
+  const int blocks = ceil_div(dense.count / 8, kDequantizeThreads) * ceil_div(weights.k, kChunkDepth);
+  with_matmul_types<Layout::kFormat != Format::kExl2>(dense.dtype, scale_dtype, [&](auto value, auto scale) {
+    dequantize_kernel<Layout, decltype(value), decltype(scale)>
+        <<<blocks, kDequantizeThreads, 0, stream>>>(weights, dense);
+  });
   check_cuda(cudaGetLastError(), "launch dequantize");
 }
 

@@ -1,6 +1,8 @@
 // From a plan to a launch.
 #pragma once
 
+#include <stdexcept>
+
 #include "core/launch.cuh"
 #include "core/numeric.cuh"
 #include "matmul/schedule.cuh"
@@ -27,15 +29,11 @@ void launch_tile(const Matmul<Layout>& matmul, const Device& device, Stream stre
     launch_tile<kLoop, Layout, kTileIndex + 1>(matmul, device, stream);
   } else if constexpr (kTiles[kTileIndex].loop == kLoop && kTiles[kTileIndex].suits(Layout::kFormat) &&
                        (kTiles[kTileIndex].can_route() || !ExpertTraits<Layout>::kRouted)) {
-    constexpr bool kHasScaleType = Layout::kFormat != Format::kExl2;
-    if (matmul.problem.dtype == DType::kFloat16) {
-      Launcher<kLoop>::template launch<Config<Layout, Half, Half, kTileIndex>>(matmul, device, stream);
-    } else if (!kHasScaleType || matmul.problem.scale_dtype == DType::kFloat16) {
-      Launcher<kLoop>::template launch<Config<Layout, BFloat16, Half, kTileIndex>>(matmul, device, stream);
-    } else if constexpr (kHasScaleType) {
-      Launcher<kLoop>::template launch<Config<Layout, BFloat16, BFloat16, kTileIndex>>(matmul, device,
-                                                                                       stream);
-    }
+    const Problem& p = matmul.problem;
+    with_matmul_types<Layout::kFormat != Format::kExl2>(p.dtype, p.scale_dtype, [&](auto value, auto scale) {
+      Launcher<kLoop>::template launch<Config<Layout, decltype(value), decltype(scale), kTileIndex>>(
+          matmul, device, stream);
+    });
   }
 }
 

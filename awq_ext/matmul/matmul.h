@@ -39,6 +39,11 @@ struct Plan {
     return whole;
   }
 
+  // That the BLAS takes at a time: at most 64 MiB of W, once dense.
+  int dense_columns(const Problem& p) const {
+    return std::min({p.n, tile().columns, (1 << 25) / p.k / 256 * 256});
+  }
+
   // Partial sums of each output. More than one meet in a workspace.
   int planes() const { return cluster ? splits / cluster : splits; }
   int64_t workspace_floats(const Problem& p) const {
@@ -69,22 +74,19 @@ void launch_main_loop(const Matmul<Layout>& matmul, const Device& device, Stream
 void launch_sum_splits(const Problem& problem, const Plan& plan, const Buffers& buffers, const Device& device,
                        Stream stream);
 
+// On any main loop but the BLAS, which only the bindings can reach.
 template <class Layout>
 void launch_matmul(const Matmul<Layout>& matmul, const Device& device, Stream stream) {
   if (matmul.plan.whole_tiles) {
     launch_matmul<Layout>(
         {matmul.problem, matmul.plan.of_whole_tiles(device), matmul.weights, matmul.buffers}, device, stream);
   }
-  switch (matmul.plan.tile().loop) {
-    case MainLoop::kSimt:
-      launch_main_loop<MainLoop::kSimt>(matmul, device, stream);
-      break;
-    case MainLoop::kMma:
-      launch_main_loop<MainLoop::kMma>(matmul, device, stream);
-      break;
-    case MainLoop::kWgmma:
-      launch_main_loop<MainLoop::kWgmma>(matmul, device, stream);
-      break;
+  const MainLoop loop = matmul.plan.tile().loop;
+  if (loop == MainLoop::kSimt) {
+    launch_main_loop<MainLoop::kSimt>(matmul, device, stream);
+  } else if constexpr (!kIsHip) {
+    (loop == MainLoop::kMma ? launch_main_loop<MainLoop::kMma, Layout>
+                            : launch_main_loop<MainLoop::kWgmma, Layout>)(matmul, device, stream);
   }
   if (matmul.buffers.workspace)
     launch_sum_splits(matmul.problem, matmul.plan, matmul.buffers, device, stream);
@@ -101,8 +103,14 @@ struct Gather {
 
 void launch_gather(const Gather& gather, const Device& device, Stream stream);
 
-// Writes W as a dense [k, n] matrix of the scales' type.
+// A run of W's columns as a contiguous [k, count] matrix. Both ends are multiples of 8.
+struct DenseColumns {
+  void* data;
+  DType dtype;
+  int first, count;
+};
+
 template <class Layout>
-void launch_dequantize(const Layout& weights, DType dtype, void* dense, Stream stream);
+void launch_dequantize(const Layout& weights, DType scale_dtype, const DenseColumns& dense, Stream stream);
 
 }  // namespace awq

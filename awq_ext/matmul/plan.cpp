@@ -12,6 +12,10 @@ namespace {
 constexpr int kMaxSplits = 16;
 constexpr int kMaxSplitWaves = 4;  // beyond that the card is full without a split
 
+constexpr const char* kNoBFloat16 =
+    "bfloat16 tensor cores need a card and code of compute capability 8.0 or later";
+constexpr const char* kTooDeep = "K is above 2^17";
+
 bool is_simt(const Tile& tile) { return tile.loop == MainLoop::kSimt; }
 
 // Sizes the ring for as many blocks per SM as still leaves each of them two stages.
@@ -100,38 +104,27 @@ std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_i
   return plan;
 }
 
-}  // namespace
-
-const char* name_of(MainLoop loop) {
-  return loop == MainLoop::kWgmma ? "wgmma" : loop == MainLoop::kMma ? "mma" : "simt";
+const char* obstacle_to_blas(const Problem& p, const Device& device) {
+  if (p.experts) return "only the GPU knows which rows go to each expert";
+  if (device.arch != 0 && !device.has_mma(p.dtype)) return kNoBFloat16;
+  return p.k > kMaxTensorCoreDepth ? kTooDeep : nullptr;
 }
 
-const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
-  if (loop == MainLoop::kSimt) return nullptr;
-  if (loop == MainLoop::kWgmma && !device.has_wgmma)
-    return "it needs a Hopper card and code compiled for 9.0a";
-  if (p.dtype == DType::kBFloat16 && device.arch < 80)
-    return "bfloat16 tensor cores need a card and code of compute capability 8.0 or later";
-  if (p.group_size % kChunkDepth != 0 && p.group_size < p.k) return "the group size is not a multiple of 32";
-  if (p.format == Format::kAwqGemv && p.k % kChunkDepth != 0) return "K is not a multiple of 32";
-  if (p.k > kMaxTensorCoreDepth) return "K is above 2^17";
-  if (loop == MainLoop::kWgmma && (p.n % 32 != 0 || p.n_is_padded)) return "N is not a multiple of 32";
-  // Or the last stage would reach into the next expert.
-  if (loop == MainLoop::kWgmma && p.experts && p.k % kStageDepth != 0) return "K is not a multiple of 128";
-  return nullptr;
+Plan plan_on_blas(const Problem& p) {
+  static_assert(kTiles[kTileCount - 1].loop == MainLoop::kBlas);
+  Plan plan;
+  plan.tile_index = kTileCount - 1;
+  const int down = count_tiles_down(p, plan.tile());
+  plan.tile_tokens = ceil_div(p.m, down);
+  plan.tiles = down * ceil_div(p.n, plan.dense_columns(p));
+  return plan;
 }
 
-std::vector<Plan> candidate_plans(const Problem& p, const Device& device, std::optional<MainLoop> loop) {
-  if (!loop) {
-    loop = *std::find_if(std::begin(kFastestFirst), std::end(kFastestFirst),
-                         [&](MainLoop each) { return !obstacle(each, p, device); });
-  } else if (const char* reason = obstacle(*loop, p, device)) {
-    throw std::invalid_argument(std::string("the ") + name_of(*loop) + " main loop was forced, but " +
-                                reason);
-  }
+std::vector<Plan> plans_on(MainLoop loop, const Problem& p, const Device& device) {
+  if (loop == MainLoop::kBlas) return {plan_on_blas(p)};
   std::vector<Plan> plans;
   for (int tile = 0; tile < kTileCount; ++tile) {
-    if (kTiles[tile].loop != *loop || !kTiles[tile].suits(p.format) ||
+    if (kTiles[tile].loop != loop || !kTiles[tile].suits(p.format) ||
         (p.experts && !kTiles[tile].can_route()))
       continue;
     for (int splits = 1; splits <= std::min(kMaxSplits, ceil_div(p.k, kStageDepth)); ++splits) {
@@ -140,6 +133,43 @@ std::vector<Plan> candidate_plans(const Problem& p, const Device& device, std::o
       }
     }
   }
+  return plans;
+}
+
+}  // namespace
+
+const char* name_of(MainLoop loop) {
+  constexpr const char* kNames[] = {"simt", "mma", "wgmma", "blas"};
+  return kNames[int(loop)];
+}
+
+const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
+  if (loop == MainLoop::kSimt) return nullptr;
+  if (loop == MainLoop::kBlas) return obstacle_to_blas(p, device);
+  if (device.arch == 0) return "it needs an NVIDIA card";
+  if (loop == MainLoop::kWgmma && !device.has_wgmma)
+    return "it needs a Hopper card and code compiled for 9.0a";
+  if (!device.has_mma(p.dtype)) return kNoBFloat16;
+  if (p.group_size % kChunkDepth != 0 && p.group_size < p.k) return "the group size is not a multiple of 32";
+  if (p.format == Format::kAwqGemv && p.k % kChunkDepth != 0) return "K is not a multiple of 32";
+  if (p.k > kMaxTensorCoreDepth) return kTooDeep;
+  if (loop == MainLoop::kWgmma && (p.n % 32 != 0 || p.n_is_padded)) return "N is not a multiple of 32";
+  // Or the last stage would reach into the next expert.
+  if (loop == MainLoop::kWgmma && p.experts && p.k % kStageDepth != 0) return "K is not a multiple of 128";
+  return nullptr;
+}
+
+std::vector<Plan> candidate_plans(const Problem& p, const Device& device, std::optional<MainLoop> loop) {
+  if (loop) {
+    if (const char* reason = obstacle(*loop, p, device))
+      throw std::invalid_argument(std::string("the ") + name_of(*loop) + " main loop was forced, but " +
+                                  reason);
+    return plans_on(*loop, p, device);
+  }
+  const MainLoop fastest = *std::find_if(std::begin(kFastestFirst), std::end(kFastestFirst),
+                                         [&](MainLoop each) { return !obstacle(each, p, device); });
+  std::vector<Plan> plans = plans_on(fastest, p, device);
+  if (fastest == MainLoop::kSimt && !obstacle_to_blas(p, device)) plans.push_back(plan_on_blas(p));
   return plans;
 }
 

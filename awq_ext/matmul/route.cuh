@@ -29,7 +29,8 @@ class Router {
   AWQ_DEVICE int guess_expert() const {
     if (first_ >= routing_.length) return -1;
     ptx::prefetch_to_l2(routing_.slots + first_);
-    const int expert = __ldcg(routing_.experts + first_ / kExpertBlock), count = __ldcg(routing_.count);
+    const int expert = ptx::load_past_l1(routing_.experts + first_ / kExpertBlock),
+              count = ptx::load_past_l1(routing_.count);
     return first_ < count && is_expert(expert) ? expert : -1;
   }
 
@@ -63,8 +64,8 @@ class Router {
   AWQ_DEVICE int blocks_to_join(int block, int expert) const {
     if constexpr (kMostJoined == 1) return 1;
     const int place = block % 32;
-    const uint64_t others = __ballot_sync(kAllLanes, expert_of(block - place + lane_index()) != expert);
-    const uint64_t fenced = 1 | others << 1 | uint64_t{1} << 33;
+    const uint64_t others = lanes_where(expert_of(block - place + lane_index()) != expert);
+    const unsigned long long fenced = 1 | others << 1 | uint64_t{1} << 33;
     const int before = __clzll(fenced << (63 - place)), from_here = __ffsll(fenced >> (place + 1)) - 1;
     return before % kMostJoined == 0 ? min(from_here, kMostJoined) : 0;
   }

@@ -64,8 +64,7 @@ struct SharedMemory {
   static AWQ_DEVICE SharedMemory get(const Plan& plan) {
     extern __shared__ __align__(1024) char memory[];
     // The shuffle stops ptxas from deriving the address again, from a slow special register, in every lap.
-    auto* base =
-        static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, ptx::shared_address(memory), 0)));
+    auto* base = static_cast<char*>(__cvta_shared_to_generic(from_lane(ptx::shared_address(memory), 0)));
     return {*reinterpret_cast<Barriers*>(base), base + C::kFixedBytes,
             C::Layout::kFormat == Format::kExl2 ? plan.stage_bytes : C::kMostStageBytes};
   }

@@ -16,7 +16,7 @@ __global__ __launch_bounds__(kMostThreads) void sum_splits_kernel(const float4* 
   ptx::wait_for_previous_kernel();
   for (int64_t at = blockIdx.x * blockDim.x + threadIdx.x; at < octets; at += gridDim.x * blockDim.x) {
     Octet total{};
-#pragma unroll 4
+#pragma unroll 8
     for (int plane = 0; plane < planes; ++plane) {
       const float4 a = workspace[2 * plane * octets + at], b = workspace[(2 * plane + 1) * octets + at];
       total += {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};

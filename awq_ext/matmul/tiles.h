@@ -7,7 +7,7 @@
 
 namespace awq {
 
-enum class MainLoop { kSimt, kMma, kWgmma };
+enum class MainLoop { kSimt, kMma, kWgmma, kBlas };
 
 // Tensor cores truncate as they add, and over a longer K the bias would pass the promised error.
 inline constexpr int kMaxTensorCoreDepth = 1 << 17;
@@ -15,9 +15,10 @@ inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxMmaStages = 5;
 // Stages of weights asked of L2 while the previous kernel still runs. More measured slower.
 inline constexpr int kPrefetchStages = 2;
+inline constexpr int kSimtSlices = 8;       // of a block's rows; each takes a chunk at a time
 inline constexpr int kBarrierBytes = 1024;  // keeps the stages behind them aligned for the swizzle
 
-// One block's part of the output.
+// One block's part of the output, or the most of one call of the BLAS.
 struct Tile {
   MainLoop loop;
   int tokens;
@@ -69,8 +70,8 @@ struct Tile {
 
 // clang-format off
 inline constexpr Tile kTiles[] = {
-    {MainLoop::kSimt, 1, 256, 3},
-    {MainLoop::kSimt, 4, 256, 2},
+    {MainLoop::kSimt, 1, 256, 2},
+    {MainLoop::kSimt, 4, 128, 3},
     {MainLoop::kMma, 8, 128, 3},
     {MainLoop::kMma, 16, 128, 3},
     {MainLoop::kMma, 32, 128, 3},
@@ -86,6 +87,7 @@ inline constexpr Tile kTiles[] = {
     {MainLoop::kWgmma, 96, 256, 1},
     {MainLoop::kWgmma, 128, 128, 1, true},
     {MainLoop::kWgmma, 128, 256, 1},
+    {MainLoop::kBlas, 4096, 4096, 1},
 };
 // clang-format on
 inline constexpr int kTileCount = sizeof(kTiles) / sizeof(Tile);

@@ -1,7 +1,6 @@
 // A stable counting sort in one launch. Each block places one run of the slots, after counting all of them
 // for itself: that costs less than a second kernel, up to far more slots than a batch has.
 #include <algorithm>
-#include <cub/block/block_scan.cuh>
 
 #include "core/launch.cuh"
 #include "core/warp.cuh"
@@ -34,18 +33,34 @@ AWQ_DEVICE void count_slots(const Alignment& a, int begin, int end, int* counts)
   }
 }
 
+// Of the lanes up to and including this one.
+AWQ_DEVICE int running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = from_lane(value, max(lane_index() - distance, 0));
+    if (lane_index() >= distance) value += below;
+  }
+  return value;
+}
+
 // Adds to each of `earlier` the place where its expert starts, and returns the end of the last.
 AWQ_DEVICE int add_starts(const Alignment& a, int* earlier, const int* later) {
-  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage scratch;
+  __shared__ int of_warps[kThreads / 32];
+  const int warp = warp_index();
   int end = 0;
   for (int first = 0; first < a.experts; first += kThreads) {
     const int expert = first + threadIdx.x;
     const int places = expert < a.experts ? round_up(earlier[expert] + later[expert], a.block_size) : 0;
-    int start, sum;
-    Scan(scratch).ExclusiveSum(places, start, sum);
-    if (expert < a.experts) earlier[expert] += end + start;
-    end += sum;
+    const int in_warp = running_sum(places);
+    if (lane_index() == 31) of_warps[warp] = in_warp;
+    __syncthreads();
+    int start = end + in_warp - places;
+#pragma unroll
+    for (int other = 0; other < kThreads / 32; ++other) {
+      if (other < warp) start += of_warps[other];
+      end += of_warps[other];
+    }
+    if (expert < a.experts) earlier[expert] += start;
     __syncthreads();
   }
   return end;
@@ -56,7 +71,7 @@ template <class Id>
 AWQ_DEVICE void place_slots(const Alignment& a, int begin, int end, int* next_places) {
   for (int first = begin; first < end; first += kThreads) {
     const int slot = first + threadIdx.x, expert = expert_of<Id>(a, slot, end);
-    const unsigned peers = __match_any_sync(kAllLanes, expert);
+    const unsigned peers = lanes_with_equal(expert);
     const int leader = __ffs(peers) - 1;
     int place = 0;
     for (int warp = 0; warp < kThreads / 32 && first + 32 * warp < end; ++warp) {
@@ -66,7 +81,7 @@ AWQ_DEVICE void place_slots(const Alignment& a, int begin, int end, int* next_pl
       }
       __syncthreads();
     }
-    place = __shfl_sync(kAllLanes, place, leader) + __popc(peers & ((1u << lane_index()) - 1));
+    place = from_lane(place, leader) + __popc(peers & ((1u << lane_index()) - 1));
     if (expert < 0) continue;
     a.sorted_slots[place] = slot;
     if (place % a.block_size == 0) a.block_experts[place / a.block_size] = expert;

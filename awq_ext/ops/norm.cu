@@ -24,7 +24,7 @@ AWQ_DEVICE float saturated(float value) {
 AWQ_DEVICE float sum_over_row(float value, unsigned threads) {
 #pragma unroll
   for (int bit = 1; bit < 32; bit *= 2) {
-    if (bit < threads) value += __shfl_xor_sync(kAllLanes, value, bit);
+    if (bit < threads) value += from_partner(value, bit);
   }
   if (threads <= 32) return value;
   __shared__ float of_warps[kMostThreads / 32];

@@ -1,5 +1,5 @@
-// Per-thread copies from global to shared memory, which before sm_80 are ordinary loads and stores; and
-// accesses that steer the caches.
+// Per-thread copies from global to shared memory, which before sm_80 and under HIP are ordinary loads and
+// stores; and accesses that steer the caches.
 #pragma once
 
 #include "ptx/address.cuh"
@@ -51,7 +51,9 @@ AWQ_DEVICE void wait_for_all_copies() {
 }
 
 AWQ_DEVICE void prefetch_to_l2(const void* pointer) {
+#if !AWQ_HIP
   asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+#endif
 }
 
 // Both are multiples of 16. It does nothing before sm_90.
@@ -61,6 +63,16 @@ AWQ_DEVICE void prefetch_to_l2(const void* pointer, int bytes) {
 #endif
 }
 
+// For a value that another kernel may still change.
+AWQ_DEVICE int load_past_l1(const int* from) {
+#if AWQ_HIP
+  return *from;  // kernels never overlap there
+#else
+  return __ldcg(from);
+#endif
+}
+
+#if !AWQ_HIP
 // Leaves L1 to the loads in flight.
 AWQ_DEVICE void load_once(uint32_t (&r)[4], const void* from) {
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
@@ -75,5 +87,6 @@ AWQ_DEVICE void load_once(uint32_t (&r)[2], const void* from) {
                : "l"(from)
                : "memory");
 }
+#endif
 
 }  // namespace awq::ptx

@@ -4,17 +4,23 @@
 
 namespace awq::ptx {
 
+#if !AWQ_HIP
 // (value & mask) | set. Left to itself the compiler spends two instructions on two constants.
 AWQ_DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t set) {
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(set));
   return result;
 }
+#endif
 
 // One instruction. exp2f spends three more on subnormal results.
 AWQ_DEVICE float exp2(float value) {
+#if AWQ_HIP
+  return exp2f(value);
+#else
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
+#endif
 }
 
 }  // namespace awq::ptx

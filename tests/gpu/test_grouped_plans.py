@@ -97,7 +97,7 @@ def test_more_tiles_than_the_card_holds(route, draw, tokens, top, shape):
 @pytest.mark.parametrize("shape", [(576, 192, 64), (1000, 8, 1000), (768, 2048, 128)], ids=str)
 def test_ragged_experts_stay_on_tensor_cores(shape):
     experts = Experts(4, *shape, "cuda")
-    assert all(experts.problem(slots, FP16).plan().loop != "simt" for slots in (1, 17, 3333))
+    assert all(experts.problem(slots, FP16).plan().loop.endswith("mma") for slots in (1, 17, 3333))
 
 
 def test_forcing_picks_the_kernel_that_runs():

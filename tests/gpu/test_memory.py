@@ -12,6 +12,8 @@ pytestmark = pytest.mark.gpu
 @each_gpu_route
 @each_layer((PIPELINES | only("uneven", "exl2-uneven"), [(4096, 2048, 128)]), (LAYOUTS, [(4096, 2052, 128)]))
 def test_no_copy_of_the_weights_is_made_or_kept(route, make):
+    if route.override.loop == "blas":
+        pytest.skip("it holds a bounded part of W, which test_blas.py measures")
     layer = make("cuda")
     matmul, is_gathered = layer.matmul, isinstance(layer, ActOrder | Exl2)
     gc.collect()  # or earlier tests' layers could be freed in the middle of a measurement

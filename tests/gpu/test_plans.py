@@ -43,7 +43,7 @@ def test_every_tile_and_split(route, dtypes, make):
         for m in 3, 29, 128, 131:
             failing, plans = failing_plans(layer, layer.small_integers(m, dtypes[0]), route.override)
             assert failing == [], f"M = {m}"
-            assert {plan.splits for plan in plans} >= {1, 2, 3}
+            assert {plan.splits for plan in plans} >= ({1} if plans[0].loop == "blas" else {1, 2, 3})
             if plans[0].loop == "wgmma":
                 assert {(plan.paired, plan.planes) for plan in plans} >= {(False, 2), (True, 1), (True, 2)}
 
@@ -85,11 +85,13 @@ def test_a_split_of_the_last_wave_alone(dtypes, make):
 )
 def test_ragged_layers_stay_on_tensor_cores(kind, shape):
     layer = kind(*shape, "cuda")
-    assert all(layer.problem(m, FP16).plan().loop != "simt" for m in (1, 17, 333))
+    assert all(layer.problem(m, FP16).plan().loop.endswith("mma") for m in (1, 17, 333))
 
 
 def test_one_ragged_group_stays_on_tensor_cores():
-    assert all(Problem(torch.device("cuda"), m, 1000, 8, 1000).plan().loop != "simt" for m in (1, 17, 333))
+    assert all(
+        Problem(torch.device("cuda"), m, 1000, 8, 1000).plan().loop.endswith("mma") for m in (1, 17, 333)
+    )
 
 
 @each_gpu_route
@@ -115,7 +117,8 @@ def test_forcing_picks_the_kernel_that_runs(kind):
             with force_main_loop(loop), torch.profiler.profile() as profile:
                 layer(x)
                 torch.cuda.synchronize()
-            assert any(f"::{loop}_kernel" in event.name for event in profile.events())
+            kernel = "dequantize" if loop == "blas" else loop
+            assert any(f"::{kernel}_kernel" in event.name for event in profile.events())
 
 
 @each_kind(only("gemm", "gemv", "decode", "gptq"))

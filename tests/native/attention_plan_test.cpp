@@ -18,7 +18,8 @@ namespace {
 
 void check(const Attention& a, const Device& card) {
   const AttentionPlan plan = plan_attention(a, card);
-  const bool lacks_mma = a.dtype == DType::kFloat32 || (a.dtype == DType::kBFloat16 && card.arch == 75);
+  const bool lacks_mma =
+      card.arch == 0 || a.dtype == DType::kFloat32 || (a.dtype == DType::kBFloat16 && card.arch == 75);
   EXPECT(plan.uses_tensor_cores == (!lacks_mma && a.head_size % 16 == 0));
   EXPECT(plan.padded_head_size >= (plan.uses_tensor_cores ? a.head_size : kMaxHeadSize));
   EXPECT(plan.warps >= kFewestWarps && plan.warps <= kMostWarps);

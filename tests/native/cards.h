@@ -1,4 +1,5 @@
-// Models of a T4, A100, RTX 3090, RTX 4090, H100, B200 and RTX 5090.
+// Models of a T4, A100, RTX 3090, RTX 4090, H100, B200, RTX 5090, MI300X and RX 7900 XTX. NVIDIA's limits are
+// those of the CUDA Programming Guide's table of compute capabilities.
 #pragma once
 
 #include "core/device.h"
@@ -16,4 +17,5 @@ inline awq::Device make_card(int arch, int sms, int kib_per_sm, int kib_per_bloc
 inline const awq::Device kCards[] = {make_card(75, 40, 64, 64, 320),     make_card(80, 108, 164, 163, 2039),
                                      make_card(86, 82, 100, 99, 936),    make_card(89, 128, 100, 99, 1008),
                                      make_card(90, 132, 228, 227, 3352), make_card(100, 148, 228, 227, 7680),
-                                     make_card(120, 170, 100, 99, 1792)};
+                                     make_card(120, 170, 100, 99, 1792), make_card(0, 304, 64, 64, 5300),
+                                     make_card(0, 48, 64, 64, 960)};

@@ -17,7 +17,9 @@ using namespace awq;
 
 namespace {
 
+// kSimt stands for both portable loops.
 MainLoop expected_loop(const Problem& p, const Device& card) {
+  if (card.arch == 0) return MainLoop::kSimt;
   if ((p.group_size % 32 && p.group_size != p.k) || (p.dtype == DType::kBFloat16 && card.arch == 75))
     return MainLoop::kSimt;
   if (p.format == Format::kAwqGemv && p.k % 32) return MainLoop::kSimt;
@@ -48,8 +50,16 @@ void check_grouped_grid(const Plan& plan, const Problem& p, const Device& card) 
   EXPECT(plan.blocks > plan.tiles && ceil_div(p.m, plan.blocks - plan.tiles) <= kMostSlotsPerSweeper);
 }
 
+void check_blas(const Plan& plan, const Problem& p, const Device& card) {
+  const int64_t columns = plan.dense_columns(p);
+  EXPECT(!p.experts && plan.workspace_floats(p) == 0 && (card.arch != 75 || p.dtype == DType::kFloat16));
+  EXPECT(columns > 0 && columns % 8 == 0 && plan.tile_tokens > 0);
+  EXPECT(2 * columns * p.k <= 64 << 20 && 4 * columns * plan.tile_tokens <= 64 << 20);
+}
+
 void check_valid(const Plan& plan, const Problem& p, const Device& card) {
   const Tile& tile = plan.tile();
+  if (tile.loop == MainLoop::kBlas) return check_blas(plan, p, card);
   (p.experts ? check_grouped_grid : check_dense_grid)(plan, p, card);
   EXPECT(plan.splits >= 1 && plan.splits <= ceil_div(p.k, kStageDepth));
   EXPECT(tile.suits(p.format) && plan.blocks_per_sm <= tile.most_blocks(p.format));
@@ -72,8 +82,12 @@ void check_valid(const Plan& plan, const Problem& p, const Device& card) {
 
 void check_choices(const Problem& p, const Device& card) {
   const Plan chosen = choose_plan(p, card, {});
-  EXPECT(chosen.tile().loop == expected_loop(p, card));
-  if (p.k >= 4096 && p.n >= 4096)
+  const bool is_blas = chosen.tile().loop == MainLoop::kBlas;
+  EXPECT((is_blas ? MainLoop::kSimt : chosen.tile().loop) == expected_loop(p, card));
+  if (p.k >= 4096 && p.n >= 4096 && expected_loop(p, card) == MainLoop::kSimt &&
+      !obstacle(MainLoop::kBlas, p, card))
+    EXPECT(p.m <= 2 ? !is_blas : p.m < 128 || is_blas);
+  if (p.k >= 4096 && p.n >= 4096 && !is_blas)
     EXPECT(3 * (chosen.whole_tiles + chosen.tiles * chosen.splits) >= card.sms);  // the card is not left idle
   if (p.m == 1 && p.n >= 4096) EXPECT(chosen.tile().tokens <= 16);
   for (const MainLoop loop : kFastestFirst) {
@@ -85,8 +99,9 @@ void check_choices(const Problem& p, const Device& card) {
 }  // namespace
 
 int main() {
-  const int layers[][3] = {{4096, 4096, 128}, {4096, 28672, 128}, {18944, 3584, 32}, {576, 192, 64},
-                           {1000, 8, 1000},   {96, 40, 16},       {1, 8, 1},         {14784, 8192, 64}};
+  const int layers[][3] = {{4096, 4096, 128}, {4096, 28672, 128}, {18944, 3584, 32},
+                           {576, 192, 64},    {1000, 8, 1000},    {96, 40, 16},
+                           {1, 8, 1},         {14784, 8192, 64},  {1 << 17, 512, 128}};
   const std::pair<Format, int> formats[] = {
       {Format::kAwqGemm, 4}, {Format::kAwqGemv, 4}, {Format::kAwqGemvFast, 4}, {Format::kGptq, 4},
       {Format::kExl2, 2},    {Format::kExl2, 5},    {Format::kExl2, 8}};
@@ -109,11 +124,4 @@ int main() {
     }
   }
   std::printf("%d problems planned\n", problems);
-  for (const Device& card : kCards) {
-    try {
-      require_capability("awq_v2_ext", 80, card.arch);
-    } catch (const std::runtime_error& error) {
-      std::puts(error.what());
-    }
-  }
 }

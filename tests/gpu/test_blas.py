@@ -1,0 +1,61 @@
+"""What is particular to the product through the BLAS. Its values are tested with the other main loops'."""
+
+import gc
+
+import pytest
+import torch
+
+from kernels_py import force_main_loop
+from kinds import LAYOUTS, each_kind
+from support import ERROR_LIMITS, FP16, Layer, assert_same, relative_error
+
+pytestmark = pytest.mark.gpu
+
+
+@each_kind(LAYOUTS)
+def test_several_runs_of_columns_and_of_rows(kind):
+    layer = kind(256, 2 * 4096 + 32, 64, "cuda", exact=True)
+    x = layer.small_integers(2 * 4096 + 3)
+    with force_main_loop("blas"):
+        assert_same(layer(x), layer.expected(x))
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(4100, 16384, 4104), (8200, 128, 8200)])
+def test_scratch_is_bounded_and_given_back(m, k, n):
+    layer = Layer(k, n, 128, "cuda", exact=True)
+    x = layer.small_integers(m)
+    with force_main_loop("blas"):
+        layer(x)  # the BLAS keeps a workspace of its own
+        gc.collect()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        torch.cuda.reset_peak_memory_stats()
+        y = layer(x)
+    after = torch.cuda.memory_stats()
+    assert after["requested_bytes.all.current"] - before == y.nbytes
+    assert after["requested_bytes.all.peak"] - before - y.nbytes <= 128 << 20
+    assert_same(y, layer.expected(x))
+
+
+def test_without_tensor_cores_few_rows_take_the_kernel_and_many_the_blas():
+    layer = Layer(4096, 4096, 16, "cuda")
+    assert [layer.problem(m, FP16).plan().loop for m in (1, 4, 256)] == ["simt", "simt", "blas"]
+
+
+def test_autograd_and_autocast_do_not_reach_it():
+    layer = Layer(256, 64, 16, "cuda", exact=True)
+    x = layer.small_integers(40)
+    expected = layer.expected(x)
+    with force_main_loop("blas"), torch.autocast("cuda", torch.bfloat16):
+        y = layer(x.requires_grad_())
+    assert not y.requires_grad
+    assert_same(y, expected)
+
+
+def test_torchs_fp16_accumulation_never_costs_accuracy(monkeypatch):
+    layer = Layer(8192, 256, 16, "cuda")
+    x = layer.normal(64)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    with force_main_loop("blas"), pytest.raises(RuntimeError, match="allow_fp16_accumulation is set"):
+        layer(x)
+    with force_main_loop("simt"):
+        assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[FP16]
