@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from kernels_py._arguments import reject
-from kernels_py._native import extension_of_layout
+from kernels_py._native import after_late_load, extension_of_layout
 
-MAIN_LOOPS = ("wgmma", "mma", "simt")
+MAIN_LOOPS = ("wgmma", "mma", "simt", "blas")
 PLANNERS_CHOICE = -1  # in place of an index into Problem.candidates()
 
 
@@ -79,24 +79,28 @@ def current_override() -> Override:
     return getattr(_thread, "override", Override())
 
 
+def _apply(override: Override) -> None:
+    _thread.override = override
+    for extension in set(extension_of_layout.values()):
+        if extension.module is not None:
+            extension.module.force(*override)
+
+
+after_late_load.append(lambda: _apply(current_override()))
+
+
 @contextlib.contextmanager
 def overriding(override: Override) -> Iterator[None]:
-    def apply(value: Override) -> None:
-        _thread.override = value
-        for extension in set(extension_of_layout.values()):
-            if extension.module is not None:
-                extension.module.force(*value)
-
     previous = current_override()
-    apply(override)
+    _apply(override)
     try:
         yield
     finally:
-        apply(previous)
+        _apply(previous)
 
 
 def force_main_loop(name: str | None) -> contextlib.AbstractContextManager[None]:
-    """Runs this thread's CUDA matmuls on "wgmma", "mma" or "simt" within a `with` block.
+    """Runs this thread's CUDA matmuls on "wgmma", "mma", "simt" or "blas" within a `with` block.
 
     A call that the loop cannot serve raises ValueError. None restores the automatic choice.
     """

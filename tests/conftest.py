@@ -6,6 +6,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+# Before the package is imported: the tests run what is installed.
+os.environ["AWQ_KERNELS_COMPILE"] = "0"
+
 from kernels_py._cli import main
 from kernels_py._native import extension_of_layout
 from kernels_py._tuning import advisor, table

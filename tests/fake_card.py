@@ -41,7 +41,7 @@ class FakeCard(TorchDispatchMode):
         monkeypatch.setattr(timing, "_replay_ms", lambda graph_ms, count: [graph_ms] * count)
 
     def build_info(self):
-        return {"toolkit": "13.0", "source_digest": "00e1"}
+        return {"platform": "CUDA", "toolkit": "13.0", "source_digest": "00e1"}
 
     def advise(self, function):
         self.advisor, self.remembered = function, {}

@@ -1,1 +1,1 @@
-"""What setup.py decides, on the standard library alone."""
+"""What setup.py and compiling on demand decide. Importing it takes the standard library alone."""

@@ -4,24 +4,17 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+from kernels_py._build import msvc
+from kernels_py._build.errors import BuildError
+from kernels_py._build.toolkit import Toolkit
 
 OLDEST_VERSION = (12, 8)
 SYSTEM_PREFIX = Path("/usr/local")
-
-
-class BuildError(Exception):
-    """The environment asks for a build that cannot be made."""
-
-
-@dataclass(frozen=True)
-class Toolkit:
-    home: Path
-    version: str  # "13.0"
-    library_dirs: tuple[str, ...]
-    capabilities: frozenset[int]  # 75 for 7.5
+NONE_FOUND = "no CUDA toolkit was found; install CUDA 12.8 or later, or set CUDA_HOME"
 
 
 def parse_version(text: str) -> str:
@@ -41,7 +34,7 @@ def parse_toolkit(dry_run: str, gpu_codes: str) -> Toolkit:
     return Toolkit(
         home=Path(here[1].strip()).parent,
         version=f"{version[1]}.{version[2]}",
-        library_dirs=tuple(re.findall(r'"-L([^"]+)"', dry_run)),
+        library_dirs=tuple(re.findall(r'"(?:-L|/LIBPATH:)([^"]+)"', dry_run)),
         capabilities=frozenset(int(number) for number in re.findall(r"sm_(\d+)", gpu_codes)),
     )
 
@@ -49,7 +42,7 @@ def parse_toolkit(dry_run: str, gpu_codes: str) -> Toolkit:
 def compilers(environ: Mapping[str, str], wanted: str | None, prefix: Path) -> list[Path]:
     """The compilers to consider, in order. CUDA_HOME, when set, is the only one."""
     if home := environ.get("CUDA_HOME"):
-        nvcc = Path(home, "bin", "nvcc")
+        nvcc = Path(home, "bin", "nvcc.exe" if sys.platform == "win32" else "nvcc")
         if not nvcc.is_file():
             raise BuildError(f"CUDA_HOME is {home}, but {nvcc} does not exist")
         return [nvcc]
@@ -65,6 +58,8 @@ def inspect(nvcc: Path) -> Toolkit:
             [nvcc, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         ).stdout
 
+    if sys.platform == "win32":
+        msvc.prepare_environment()
     return parse_toolkit(output("--dryrun", "-E", "-x", "cu", os.devnull), output("--list-gpu-code"))
 
 

@@ -1,82 +1,59 @@
-"""Which GPUs to compile for, and the compilers' flags."""
+"""The compilers' and the linker's flags."""
 
-import re
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+import os
+import shlex
+import sys
+from collections.abc import Sequence
 
-from kernels_py._build.toolkit import BuildError
-
-OLDEST = 75
-HOPPER = 90
-DEFAULT_CAPABILITIES = (75, 80, 86, 89, 90, 100, 120)
-FAMILIES = {"Turing": "7.5", "Ampere": "8.0;8.6", "Ada": "8.9", "Hopper": "9.0", "Blackwell": "10.0;12.0"}
-
-# Neither torch_cuda nor a shared runtime, so that one file loads under any build of torch.
-LIBRARIES = ("torch_cpu", "cudart_static", "dl", "rt", "pthread")
-LINK_FLAGS = ("-Wl,--exclude-libs,ALL", "-s")
+from kernels_py._build.toolkit import Toolkit
 
 
-class Target(NamedTuple):
-    capability: int
-    is_ptx: bool
-
-    @property
-    def name(self) -> str:
-        if self.is_ptx:
-            return f"compute_{self.capability}"
-        # Every 9.0 card runs 9.0a code, and only that has wgmma.
-        return "sm_90a" if self.capability == HOPPER else f"sm_{self.capability}"
-
-
-def parse_targets(arch_list: str | None, supported: Collection[int]) -> list[Target]:
-    """Reads TORCH_CUDA_ARCH_LIST. Unset, it means every default that the toolkit knows, and PTX."""
-    entries = re.findall(r"[^\s;,]+", arch_list or "")
-    if not entries:
-        known = [capability for capability in DEFAULT_CAPABILITIES if capability in supported]
-        return [*(Target(capability, False) for capability in known), Target(known[-1], True)]
-    targets = set()
-    for entry in entries:
-        name = entry.removesuffix("+PTX")
-        for number in FAMILIES.get(name, name).split(";"):
-            capability = _parse_capability(number, supported)
-            targets.add(Target(capability, False))
-        if name != entry:
-            targets.add(Target(capability, True))
-    return sorted(targets)
-
-
-def _parse_capability(text: str, supported: Collection[int]) -> int:
-    match = re.fullmatch(r"(\d+)\.(\d)[af]?", text)
-    if not match:
-        raise BuildError(f"TORCH_CUDA_ARCH_LIST: expected entries such as 8.6 or 9.0+PTX, got {text!r}")
-    capability = int(match[1] + match[2])
-    if capability < OLDEST:
-        raise BuildError(
-            f"TORCH_CUDA_ARCH_LIST: the kernels need compute capability 7.5 or later, got {text}"
-        )
-    if capability not in supported:
-        raise BuildError(f"TORCH_CUDA_ARCH_LIST: this CUDA toolkit cannot compile for {text}")
-    return capability
-
-
-def describe(targets: Iterable[Target]) -> str:
-    return ",".join(target.name for target in targets)
-
-
-def compile_flags(
-    targets: Collection[Target], toolkit_version: str, source_digest: str
-) -> dict[str, list[str]]:
-    # nvcc gets the digest so that a changed header changes its command: under a CPU-only torch, ninja is
-    # not told which headers a .cu file includes, and would keep the stale object.
+def compile_flags(toolkit: Toolkit, architectures: Sequence[str], source_digest: str) -> dict[str, list[str]]:
+    """By torch's names for the host compiler and the device compiler."""
     digest = f"-DAWQ_SOURCE_DIGEST={source_digest}"
-    gencode = [f"-gencode=arch={t.name.replace('sm_', 'compute_')},code={t.name}" for t in targets]
-    device = ["-O3", "-std=c++17", "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all", *gencode]
-    host = [
-        "-O2",
-        "-g0",
-        "-fvisibility=hidden",
+    definitions = [
         "-DTORCH_TARGET_VERSION=0x020a000000000000",  # the stable ABI of torch 2.10
-        f"-DAWQ_TOOLKIT={toolkit_version}",
-        f"-DAWQ_ARCHITECTURES={describe(targets)}",
+        f"-DAWQ_TOOLKIT={toolkit.version}",
+        f"-DAWQ_ARCHITECTURES={','.join(architectures)}",
+        digest,
     ]
-    return {"cxx": [*host, digest], "nvcc": [*device, digest]}
+    if sys.platform == "win32":
+        # The sources need MSVC's conforming modes. Not /Zc:__cplusplus: cuda.h would then align a type beyond
+        # what MSVC can pass by value.
+        shared = ["/permissive-", "/Zc:preprocessor", "/bigobj", "/utf-8"]
+        host = ["/O2", *shared, *definitions]
+    else:
+        shared = ["-fvisibility=hidden"]
+        host = ["-O2", "-g0", *shared, *definitions]
+    if toolkit.is_rocm:
+        # torch does not tell ninja which headers hipcc reads, so the digest stands in for them.
+        offload = [f"--offload-arch={name}" for name in architectures]
+        return {
+            "cxx": [*host, "-DAWQ_HIP=1"],
+            "nvcc": ["-O3", "-std=c++17", "-DAWQ_HIP=1", *shared, *offload, digest],
+        }
+    passed_on = [f"-Xcompiler={flag}" for flag in shared]
+    gencode = [f"-gencode=arch={name.replace('sm_', 'compute_')},code={name}" for name in architectures]
+    return {"cxx": host, "nvcc": ["-O3", "-std=c++17", *passed_on, "-Xfatbin=-compress-all", *gencode]}
+
+
+def libraries(toolkit: Toolkit) -> list[str]:
+    """Neither torch's GPU library nor a shared CUDA runtime, so that one file loads under any torch."""
+    if sys.platform == "win32":
+        return ["torch_cpu", "cudart_static"]
+    return ["torch_cpu", "amdhip64" if toolkit.is_rocm else "cudart_static", "dl", "rt", "pthread"]
+
+
+def link_flags() -> list[str]:
+    # On Windows, the static CUDA runtime names the static C library, and torch uses the shared one.
+    return ["/NODEFAULTLIB:LIBCMT"] if sys.platform == "win32" else ["-Wl,--exclude-libs,ALL", "-s"]
+
+
+def whole_link_line(toolkit: Toolkit, folders: Sequence[str]) -> list[str]:
+    """For torch's JIT loader, which quotes its flags only on Windows."""
+    if sys.platform == "win32":
+        python = os.path.join(sys.base_exec_prefix, "libs")
+        search = [f"/LIBPATH:{folder}" for folder in (*folders, python)]
+        return [*search, *(f"{name}.lib" for name in libraries(toolkit)), *link_flags()]
+    search = [shlex.quote(f"-L{folder}") for folder in folders]
+    return [*search, *(f"-l{name}" for name in libraries(toolkit)), *link_flags()]

@@ -4,9 +4,12 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
-from kernels_py._build.flags import OLDEST
+from kernels_py._build.architectures import OLDEST
 
 FOLDER = "awq_ext"
+# In an installed package: a copy of that folder, and the architectures that its extensions were compiled for.
+INSTALLED_SOURCES = "_sources"
+BUILT_FOR = "_built.json"
 
 # Every extension has its own copy of what it needs from these two lists, so that none depends on another.
 COMMON = (
@@ -18,6 +21,7 @@ COMMON = (
 )
 # Host code and two small kernels, for extensions that have a layout.
 ENGINE = (
+    "bindings/blas.cpp",
     "bindings/operands.cpp",
     "bindings/planner.cpp",
     "bindings/planner_methods.cpp",
@@ -66,10 +70,10 @@ EXTENSIONS = {
 }
 
 
-def sources(name: str) -> list[str]:
+def sources(name: str, *, for_rocm: bool = False) -> list[str]:
     contents = EXTENSIONS[name]
     stems = [STEM_OF_LAYOUT[layout] for layout in contents.layouts]
-    return [
+    files = [
         *(f"instances/{stem}_{loop}.cu" for stem in stems for loop in MAIN_LOOP_FILES),
         *(f"bindings/{stem}.cpp" for stem in stems),
         f"bindings/extensions/{name.lstrip('_')}.cpp",
@@ -77,12 +81,13 @@ def sources(name: str) -> list[str]:
         *(ENGINE if stems else ()),
         *COMMON,
     ]
+    return [file for file in files if not (for_rocm and file.endswith("mma.cu"))]
 
 
-def source_digest(root: Path) -> str:
+def source_digest(folder: Path) -> str:
     """Names the native sources' contents. It is compiled in, so that tests can prove what they ran."""
     digest = hashlib.sha256()
-    for path in sorted((root / FOLDER).rglob("*")):
+    for path in sorted(folder.rglob("*")):
         if path.suffix in (".h", ".cuh", ".cu", ".cpp"):
-            digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+            digest.update(path.relative_to(folder).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()[:16]

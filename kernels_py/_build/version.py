@@ -14,4 +14,4 @@ def full_version(toolkit: Toolkit | None, environ: Mapping[str, str], *, is_sdis
     """
     if is_sdist or environ.get("PYPI_BUILD") == "1":
         return __version__
-    return f"{__version__}+cu{toolkit.version.replace('.', '')}" if toolkit else f"{__version__}+cpu"
+    return f"{__version__}+{toolkit.tag if toolkit else 'cpu'}"

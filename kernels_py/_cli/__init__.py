@@ -5,11 +5,12 @@ import sys
 from collections.abc import Sequence
 
 from kernels_py import __version__
-from kernels_py._cli import bench, check, convert, generate, info, tune
+from kernels_py._cli import bench, check, compile, convert, generate, info, tune
 
 COMMANDS = {
     "info": info,
     "check": check,
+    "compile": compile,
     "generate": generate,
     "convert": convert,
     "bench": bench,

@@ -2,7 +2,7 @@
 
 import torch
 
-from kernels_py._build.flags import OLDEST
+from kernels_py._build.architectures import OLDEST
 from kernels_py._build.manifest import EXTENSIONS
 from kernels_py._native import extensions
 

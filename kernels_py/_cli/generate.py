@@ -137,6 +137,8 @@ class _Stopwatch:
 def _peak_memory(device: torch.device) -> str:
     if device.type == "cuda":
         return f"GPU memory {torch.cuda.max_memory_allocated(device) / 1e9:.2f} GB"
+    if sys.platform == "win32":
+        return "memory unknown"
     import resource
 
     return f"memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB"

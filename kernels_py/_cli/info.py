@@ -58,7 +58,8 @@ def _installation(device: torch.device) -> Iterator[Line]:
     for index in range(torch.cuda.device_count()):
         yield "GPU", options.describe_device(torch.device("cuda", index))
     if not torch.cuda.is_available():
-        yield "GPU", "none found" if torch.version.cuda else "none: this build of torch has no CUDA"
+        has_gpu_support = torch.version.cuda or torch.version.hip
+        yield "GPU", "none found" if has_gpu_support else "none: this build of torch has no CUDA"
     yield "tuning table", _tuning_table(device)
     yield "", ""
 
@@ -88,7 +89,7 @@ def _build_of(extension: Extension) -> Iterator[str]:
         return
     build = extension.module.build_info()
     yield f"{extension.module.__file__} (sources {build['source_digest']})"
-    yield f"CUDA {build['toolkit']}, compiled for {build['architectures'].replace(',', ' ')}"
+    yield f"{build['platform']} {build['toolkit']}, compiled for {build['architectures'].replace(',', ' ')}"
 
 
 def _layouts(names: Sequence[str], layer: Problem) -> Iterator[Line]:
@@ -104,8 +105,12 @@ def _other_functions(layer: Problem) -> Iterator[Line]:
     yield from _labelled("experts", [grouped, *_paths(Gemm, layer._replace(experts=EXPERTS))])
     for label, name, functions in FAMILIES:
         extension = extensions[name]
-        on_gpu = "CUDA kernels" if extension.module else f"will raise: {extension.problem}"
+        on_gpu = "CUDA kernels" if extension.module else _absent(extension)
         yield from _labelled(label, [functions, on_gpu if layer.device.type == "cuda" else PLAIN])
+
+
+def _absent(extension: Extension) -> str:
+    return f"{'not compiled yet' if extension.awaits_compile else 'will raise'}: {extension.problem}"
 
 
 def _paths(kind: type[Sample], layer: Problem) -> list[str]:
@@ -113,6 +118,8 @@ def _paths(kind: type[Sample], layer: Problem) -> list[str]:
         return [f"does not hold this layer: {reason}"]
     if layer.device.type != "cuda":
         return [PLAIN]
+    if (extension := extension_of_layout[kind.layout]).module is None:
+        return [_absent(extension)]  # asking for its plans would compile it
     if reason := availability.why_unavailable(kind.layout, layer.device):
         return [f"will raise: {reason}"]
     try:

@@ -94,4 +94,5 @@ def describe_device(device: torch.device) -> str:
     if device.type != "cuda":
         return str(device)
     card = torch.cuda.get_device_properties(device)
-    return f"{device} ({card.name}, compute capability {card.major}.{card.minor})"
+    kind = card.gcnArchName if torch.version.hip else f"compute capability {card.major}.{card.minor}"
+    return f"{device} ({card.name}, {kind})"

@@ -12,19 +12,24 @@ Result = TypeVar("Result")
 _library = torch.library.Library("awq_kernels", "DEF")
 
 
+def _is_for_a_gpu(arguments: tuple[Any, ...]) -> bool:
+    return any(isinstance(argument, torch.Tensor) and argument.is_cuda for argument in arguments)
+
+
 def define(
     schema: str, extension: Extension, check_and_allocate: Callable[..., Result], fill: Callable[..., Result]
 ) -> Callable[..., Result]:
-    name = schema.partition("(")[0]
+    name, was_absent = schema.partition("(")[0], extension.module is None
 
     def plain(*arguments: Any) -> Result:
+        if was_absent and _is_for_a_gpu(arguments):
+            extension.require()  # it raises, or compiles and registers the CUDA side
+            return op(*arguments)
         return fill(check_and_allocate(*arguments), *arguments)
 
     _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, plain, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results never require a gradient
-    if extension.module is None:  # or CUDA tensors would silently take the slow path
-        _library.impl(name, lambda *_: extension.require(), "CUDA")
     torch.library.register_fake(f"awq_kernels::{name}", check_and_allocate, lib=_library)
     op: Callable[..., Result] = getattr(torch.ops.awq_kernels, name).default
     return op

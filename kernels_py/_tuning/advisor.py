@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from kernels_py._native import extension_of_layout
+from kernels_py._native import after_late_load, extension_of_layout
 from kernels_py._plans import PLANNERS_CHOICE, Override, Problem, overriding
 from kernels_py._tuning import table
 from kernels_py._tuning.table import Layer, Target
@@ -62,6 +62,8 @@ class Advisor:
 
 _advisor: Advisor
 _thread = threading.local()
+_told: Callable[..., int] | None = None
+after_late_load.append(lambda: _tell_extensions(_told))
 
 
 def install() -> None:
@@ -85,6 +87,8 @@ def listening() -> Iterator[list[Problem]]:
 
 
 def _tell_extensions(function: Callable[..., int] | None) -> None:
+    global _told
+    _told = function
     for extension in set(extension_of_layout.values()):
         if extension.module is not None:
             extension.module.advise(function)

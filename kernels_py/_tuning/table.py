@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from kernels_py import _folders
 from kernels_py._arguments import FLOAT_DTYPES, name_of, reject
 from kernels_py._native import extension_of_layout
 from kernels_py._plans import Problem
@@ -29,7 +30,8 @@ class Target(NamedTuple):
     def of(cls, device: torch.device) -> "Target":
         build = extension_of_layout["gemm"].require().build_info()
         # In one cell that starts with a word: a spreadsheet would take either part alone for a number.
-        return cls(torch.cuda.get_device_name(device), f"cuda{build['toolkit']}-{build['source_digest']}")
+        toolkit = build["platform"].lower() + build["toolkit"]
+        return cls(torch.cuda.get_device_name(device), f"{toolkit}-{build['source_digest']}")
 
 
 class Layer(NamedTuple):
@@ -64,9 +66,8 @@ COLUMNS = ("format", *Target._fields, *Layer._fields, "m", "plan")
 
 
 def location() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    name = os.environ.get(VARIABLE) or f"{cache}/autoawq-kernels/tuning.csv"
-    return Path(os.path.expanduser(name)).absolute()  # Path.expanduser raises for a user without a home
+    name = os.environ.get(VARIABLE)
+    return _folders.absolute(name) if name else _folders.cache() / "tuning.csv"
 
 
 def read(path: Path) -> list[Row]:

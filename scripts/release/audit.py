@@ -26,7 +26,8 @@ from common import (
 from provision import cuda_home, install_cuda
 
 # The promise is written out here, not imported from the build, so that a change to the build fails it.
-FROM_AMPERE = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120", "compute_120")
+HOPPER = "sm_90" if WINDOWS else "sm_90a"
+FROM_AMPERE = ("sm_80", "sm_86", "sm_89", HOPPER, "sm_100", "sm_120", "compute_120")
 CUDA_CODE = {name: FROM_AMPERE if name == "_awq_v2_ext" else ("sm_75", *FROM_AMPERE) for name in EXTENSIONS}
 ROCM_CODE = dict.fromkeys(EXTENSIONS, ("gfx90a", "gfx942", "gfx1100"))
 NEWEST_GLIBC = (2, 28)

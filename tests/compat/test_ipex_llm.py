@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import weakref
 from types import SimpleNamespace
@@ -478,7 +479,7 @@ def test_what_the_fast_paths_demand(monkeypatch):
     def pretend_kernels_are(module):
         for table in _native.extensions, _native.extension_of_layout:
             for name, extension in table.items():
-                monkeypatch.setitem(table, name, extension._replace(module=module))
+                monkeypatch.setitem(table, name, dataclasses.replace(extension, module=module))
 
     x = torch.zeros(1, 64, dtype=FP16).as_subclass(OnGpu)
     pretend_kernels_are(None)

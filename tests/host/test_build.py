@@ -1,13 +1,16 @@
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from kernels_py._build import flags, manifest, toolkit, version
-from kernels_py._build.toolkit import BuildError
+from kernels_py._build import architectures, cuda, flags, manifest, rocm, version
+from kernels_py._build.errors import BuildError
+from kernels_py._build.toolkit import Toolkit
 from support import ROOT
 
 CUDA_13 = frozenset({75, 80, 86, 87, 89, 90, 100, 103, 120, 121})
+CUDA, ROCM = Toolkit(Path(), "12.8", (), CUDA_13), Toolkit(Path(), "7.1", (), is_rocm=True)
 
 
 def fake_toolkit(home, major, minor):
@@ -20,9 +23,7 @@ echo '#$ LIBRARIES=  "-L{home}/lib/stubs" "-L{home}/lib"' >&2
 echo '#$ gcc -D__CUDACC_VER_MAJOR__={major} -D__CUDACC_VER_MINOR__={minor} -D__CUDACC_VER_BUILD__=88' >&2
 """)
     nvcc.chmod(0o755)
-    return toolkit.Toolkit(
-        home, f"{major}.{minor}", (f"{home}/lib/stubs", f"{home}/lib"), frozenset({75, 90})
-    )
+    return Toolkit(home, f"{major}.{minor}", (f"{home}/lib/stubs", f"{home}/lib"), frozenset({75, 90}))
 
 
 @pytest.mark.parametrize(
@@ -35,15 +36,17 @@ echo '#$ gcc -D__CUDACC_VER_MAJOR__={major} -D__CUDACC_VER_MINOR__={minor} -D__C
         ("9.0a+PTX", "sm_90a,compute_90"),
         ("8.6 7.5+PTX", "sm_75,compute_75,sm_86"),
         ("8.0, 12.0f;", "sm_80,sm_120"),
+        ("compute_75", "compute_75"),
+        ("8.6 compute_120", "sm_86,compute_120"),
         ("Ampere+PTX", "sm_80,sm_86,compute_86"),
     ],
 )
 def test_architecture_lists(arch_list, expected):
-    assert flags.describe(flags.parse_targets(arch_list, CUDA_13)) == expected
+    assert ",".join(architectures.parse_cuda(arch_list, CUDA_13)) == expected
 
 
 def test_the_default_list_stops_where_the_toolkit_does():
-    assert flags.describe(flags.parse_targets(None, {70, 75, 80, 90})) == "sm_75,sm_80,sm_90a,compute_90"
+    assert ",".join(architectures.parse_cuda(None, {70, 75, 80, 90})) == "sm_75,sm_80,sm_90a,compute_90"
 
 
 @pytest.mark.parametrize(
@@ -52,24 +55,114 @@ def test_the_default_list_stops_where_the_toolkit_does():
 )
 def test_bad_architecture_lists(arch_list, message):
     with pytest.raises(BuildError, match=message):
-        flags.parse_targets(arch_list, CUDA_13)
+        architectures.parse_cuda(arch_list, CUDA_13)
 
 
-def test_a_changed_source_changes_both_compilers_commands():
-    before, after = (flags.compile_flags([], "13.0", digest) for digest in "ab")
-    assert before["nvcc"] != after["nvcc"]
-    assert before["cxx"] != after["cxx"]
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (None, ["gfx90a", "gfx942", "gfx1100"]),
+        ("gfx1201 gfx90a:xnack-;gfx11-generic,gfx1201", ["gfx1201", "gfx90a:xnack-", "gfx11-generic"]),
+    ],
+)
+def test_any_gfx_name_passes_through(text, expected):
+    assert architectures.parse_rocm(text) == expected
+    device = flags.compile_flags(ROCM, expected, "a")["nvcc"]
+    assert [flag for flag in device if "arch=" in flag] == [f"--offload-arch={name}" for name in expected]
+
+
+@pytest.mark.parametrize("text", ["9.0", "gfx90a$(id)"])
+def test_other_names_do_not(text):
+    with pytest.raises(BuildError, match="PYTORCH_ROCM_ARCH: expected entries such as gfx942"):
+        architectures.parse_rocm(text)
+
+
+@pytest.mark.parametrize(
+    ("code", "served", "not_served"),
+    [
+        ("sm_80", "sm_80 sm_86 sm_89", "sm_75 sm_90 gfx90a"),
+        ("sm_86", "sm_86 sm_89", "sm_80"),
+        ("sm_90a", "sm_90", "sm_89 sm_100"),
+        ("sm_100", "sm_100 sm_103", "sm_110 sm_120"),
+        ("compute_80", "sm_80 sm_90 sm_130", "sm_75 gfx942"),
+        ("gfx90a:xnack-", "gfx90a", "gfx908 sm_90"),
+        ("gfx10-3-generic", "gfx1030 gfx1036", "gfx1010 gfx1100"),
+    ],
+)
+def test_which_cards_run_which_code(code, served, not_served):
+    cards = f"{served} {not_served}".split()
+    assert [card for card in cards if architectures.serves([code], card)] == served.split()
+
+
+def test_the_default_list_serves_every_card():
+    default = architectures.parse_cuda(None, CUDA_13)
+    assert architectures.serves_all_of_nvidia(default)
+    assert not architectures.serves_all_of_nvidia(default[1:])
+    assert not architectures.serves_all_of_nvidia(default[:-1])
+
+
+def test_a_changed_source_changes_the_commands_whose_headers_ninja_does_not_follow():
+    def changed(toolkit):
+        before, after = (flags.compile_flags(toolkit, [], digest) for digest in "ab")
+        return [compiler for compiler in before if before[compiler] != after[compiler]]
+
+    assert (changed(CUDA), changed(ROCM)) == (["cxx"], ["cxx", "nvcc"])
 
 
 def test_gencode_flags():
-    nvcc = flags.compile_flags(flags.parse_targets("9.0+PTX", CUDA_13), "13.0", "a")["nvcc"]
+    nvcc = flags.compile_flags(CUDA, architectures.parse_cuda("9.0+PTX", CUDA_13), "a")["nvcc"]
     gencode = [flag for flag in nvcc if "gencode" in flag]
     assert gencode == ["-gencode=arch=compute_90a,code=sm_90a", "-gencode=arch=compute_90,code=compute_90"]
 
 
+def test_windows_gets_nothing_of_gccs():
+    with mock.patch("sys.platform", "win32"):
+        targets = architectures.parse_cuda("9.0", CUDA_13)
+        compilers, link = flags.compile_flags(CUDA, targets, "a"), flags.whole_link_line(CUDA, ["C:\\a b"])
+    assert targets == ["sm_90"]
+    assert all(flag.startswith(("/", "-D")) for flag in compilers["cxx"])
+    assert {flag.partition("=")[2][0] for flag in compilers["nvcc"] if "Xcompiler" in flag} == {"/"}
+    assert link[0] == "/LIBPATH:C:\\a b"
+    assert [flag for flag in link if not flag.startswith("/")] == ["torch_cpu.lib", "cudart_static.lib"]
+
+
+def test_nvccs_account_of_itself_on_windows():
+    found = cuda.parse_toolkit(
+        '#$ _HERE_=C:/CUDA 13/bin\r\n#$ LIBRARIES=  "/LIBPATH:C:/CUDA 13/lib/x64"\r\n'
+        "cl.exe -D__CUDACC_VER_MAJOR__=13 -D__CUDACC_VER_MINOR__=0",
+        "sm_75\r\n",
+    )
+    assert found == Toolkit(Path("C:/CUDA 13"), "13.0", ("C:/CUDA 13/lib/x64",), frozenset({75}))
+
+
+def test_rocm_is_found_and_named(tmp_path):
+    home = tmp_path / "rocm"
+    with pytest.raises(BuildError, match=r"needs .*hipcc; install ROCm's HIP SDK, or set ROCM_HOME"):
+        rocm.find({}, home)
+    (home / "bin").mkdir(parents=True)
+    (home / "bin" / "hipcc").touch(0o755)
+    (home / "include" / "hip").mkdir(parents=True)
+    (home / "include" / "hip" / "hip_version.h").write_text(
+        "#define HIP_VERSION_MAJOR 7\n#define HIP_VERSION_MINOR 2\n#define HIP_VERSION_PATCH 26015\n"
+    )
+    for environ in {"ROCM_HOME": str(home)}, {"ROCM_PATH": str(home)}, {"PATH": str(home / "bin")}:
+        found = rocm.find(environ, tmp_path)
+        assert (found.home, found.tag) == (home, "rocm72")
+    for text in "7.1", "7.1.1", "71", "711", "rocm7.1":
+        assert rocm.find({"ROCM_VERSION": text}, home).tag == "rocm71"
+    with pytest.raises(BuildError, match="ROCM_VERSION: expected a version"):
+        rocm.find({"ROCM_VERSION": "latest"}, home)
+
+
+def test_rocm_is_used_for_its_torch_or_when_asked_for():
+    assert rocm.is_wanted({}, True)
+    assert rocm.is_wanted({"ROCM_VERSION": "7.1"}, False)
+    assert not rocm.is_wanted({"ROCM_PATH": "/opt/rocm", "ROCM_VERSION": ""}, False)
+
+
 @pytest.mark.parametrize("text", ["12.8", "12.8.1", "128", "cu128", " 12.8\n"])
 def test_cuda_version_spellings(text):
-    assert toolkit.parse_version(text) == "12.8"
+    assert cuda.parse_version(text) == "12.8"
 
 
 def test_a_wrapper_on_path_leads_to_the_real_toolkit(tmp_path):
@@ -77,50 +170,50 @@ def test_a_wrapper_on_path_leads_to_the_real_toolkit(tmp_path):
     wrapper = tmp_path / "nvcc"
     wrapper.write_text(f'#!/bin/sh\nexec "{real.home}/bin/nvcc" "$@"\n')
     wrapper.chmod(0o755)
-    assert toolkit.find({"PATH": str(tmp_path)}, tmp_path) == real
+    assert cuda.find({"PATH": str(tmp_path)}, tmp_path) == real
 
 
 def test_cuda_home_and_cuda_version_select_a_toolkit(tmp_path):
     new, old = fake_toolkit(tmp_path / "cuda", 13, 0), fake_toolkit(tmp_path / "cuda-12.8", 12, 8)
     on_path = {"PATH": str(new.home / "bin")}
-    assert toolkit.find({}, tmp_path) == new
-    assert toolkit.find(on_path | {"CUDA_VERSION": "128"}, tmp_path) == old
-    assert toolkit.find(on_path | {"CUDA_HOME": str(old.home)}, tmp_path) == old
+    assert cuda.find({}, tmp_path) == new
+    assert cuda.find(on_path | {"CUDA_VERSION": "128"}, tmp_path) == old
+    assert cuda.find(on_path | {"CUDA_HOME": str(old.home)}, tmp_path) == old
     with pytest.raises(BuildError, match=r"asks for 12\.6, but the toolkit in .* is 13\.0"):
-        toolkit.find(on_path | {"CUDA_VERSION": "12.6"}, tmp_path)
+        cuda.find(on_path | {"CUDA_VERSION": "12.6"}, tmp_path)
 
 
 def test_no_toolkit_is_an_error_only_when_one_is_asked_for(tmp_path):
-    assert toolkit.find({}, tmp_path) is None
-    assert toolkit.find({"CUDA_VERSION": "13.0.1"}, tmp_path) is None  # runtime-only images set it
+    assert cuda.find({}, tmp_path) is None
+    assert cuda.find({"CUDA_VERSION": "13.0.1"}, tmp_path) is None  # runtime-only images set it
     for environ, message in [
         ({"PYPI_BUILD": "1"}, "needs a CUDA toolkit"),
         ({"CUDA_HOME": str(tmp_path)}, "does not exist"),
         ({"CUDA_VERSION": "latest"}, "expected a version"),
     ]:
         with pytest.raises(BuildError, match=message):
-            toolkit.find(environ, tmp_path)
+            cuda.find(environ, tmp_path)
 
 
 def test_an_old_toolkit_is_passed_over_or_refused(tmp_path):
     on_path = {"PATH": str(fake_toolkit(tmp_path / "old", 11, 8).home / "bin")}
     with pytest.raises(BuildError, match=r"need CUDA 12\.8 or later, but the toolkit in .* is 11\.8"):
-        toolkit.find(on_path, tmp_path)
+        cuda.find(on_path, tmp_path)
     new = fake_toolkit(tmp_path / "cuda", 13, 0)
-    assert toolkit.find(on_path, tmp_path) == new
+    assert cuda.find(on_path, tmp_path) == new
 
 
 def test_an_nvcc_that_fails_is_quoted():
     with pytest.raises(BuildError, match="gcc: No such file"):
-        toolkit.parse_toolkit("gcc: No such file or directory", "")
+        cuda.parse_toolkit("gcc: No such file or directory", "")
 
 
 def test_versions():
-    cuda = toolkit.Toolkit(Path(), "12.8", (), CUDA_13)
-    assert version.full_version(cuda, {}) == "0.1.0+cu128"
-    assert version.full_version(cuda, {"PYPI_BUILD": "0"}) == "0.1.0+cu128"
-    assert version.full_version(cuda, {"PYPI_BUILD": "1"}) == "0.1.0"
-    assert version.full_version(cuda, {}, is_sdist=True) == "0.1.0"
+    assert version.full_version(ROCM, {}) == "0.1.0+rocm71"
+    assert version.full_version(CUDA, {}) == "0.1.0+cu128"
+    assert version.full_version(CUDA, {"PYPI_BUILD": "0"}) == "0.1.0+cu128"
+    assert version.full_version(CUDA, {"PYPI_BUILD": "1"}) == "0.1.0"
+    assert version.full_version(CUDA, {}, is_sdist=True) == "0.1.0"
     assert version.full_version(None, {}) == "0.1.0+cpu"
 
 
@@ -135,10 +228,17 @@ def test_each_source_but_the_shared_ones_is_compiled_into_one_extension():
     assert not any(source.startswith("instances/") for source in shared)
 
 
+@pytest.mark.parametrize("name", manifest.EXTENSIONS)
+def test_no_two_sources_share_a_name(name):
+    """torch's JIT loader puts all objects into one folder."""
+    names = [Path(source).name for source in manifest.sources(name)]
+    assert len(set(names)) == len(names)
+
+
 def test_the_digest_follows_headers(tmp_path):
     header = tmp_path / manifest.FOLDER / "a.cuh"
     header.parent.mkdir()
     header.write_text("1")
-    before = manifest.source_digest(tmp_path)
+    before = manifest.source_digest(header.parent)
     header.write_text("2")
-    assert manifest.source_digest(tmp_path) != before
+    assert manifest.source_digest(header.parent) != before

@@ -72,13 +72,10 @@ import sys
 from kernels_py._build.manifest import EXTENSIONS
 sys.modules.update({f"kernels_py.{name}": None for name in EXTENSIONS})
 import pytest, torch, kernels_py
-from torch.utils._python_dispatch import TorchDispatchMode
+from unittest import mock
 
-class AsCuda(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args, kwargs=None):
-        if op.namespace == "awq_kernels":
-            return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args)
-        return op(*args, **(kwargs or {}))
+def as_cuda():
+    return mock.patch("kernels_py._ops.define._is_for_a_gpu", lambda _: True)
 
 dense = torch.nn.Linear(128, 8, bias=False)
 torch.nn.init.constant_(dense.weight, -15 / 16)
@@ -86,14 +83,14 @@ x = torch.ones(1, 128).half()
 for layout in "gemm", "gemv", "gemv_fast", "gptq", "exl2":
     linear = kernels_py.QuantLinear.from_linear(dense, layout=layout)
     assert linear(x).tolist() == [[pytest.approx(-120, rel=1 / 16 if layout == "exl2" else 0)] * 8]
-    with AsCuda(), pytest.raises(RuntimeError, match="cannot run on a GPU: .* holds no compiled kernels"):
+    with as_cuda(), pytest.raises(RuntimeError, match="cannot run on a GPU: .* holds no compiled kernels"):
         linear(x)
 
 cache, q = kernels_py.KVCache(fp8=True), x.view(1, 2, 64)
 cache.append(q[:, :, None], q[:, :, None])
 assert torch.equal(cache.attend(q), q)
 for call in cache.restore, lambda: cache.attend(q):
-    with AsCuda(), pytest.raises(RuntimeError, match="cannot run on a GPU: .* holds no compiled kernels"):
+    with as_cuda(), pytest.raises(RuntimeError, match="cannot run on a GPU: .* holds no compiled kernels"):
         call()
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

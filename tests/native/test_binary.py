@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from kernels_py._build.manifest import EXTENSIONS, source_digest
-from kernels_py._native import extensions
+from kernels_py import _on_demand
+from kernels_py._build.manifest import EXTENSIONS, FOLDER, source_digest
+from kernels_py._native import extensions, installed_architectures
 from support import ROOT
 
 
@@ -23,6 +24,8 @@ def extension(request):
 
 
 def cuobjdump(extension, *arguments):
+    if extension.build_info()["platform"] != "CUDA":
+        pytest.skip("not a CUDA build")
     from_pypi = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
     path = f"{from_pypi}{os.pathsep}{os.environ['PATH']}"
     if not shutil.which("cuobjdump", path=path):
@@ -42,7 +45,13 @@ def has_layouts(extension):
 
 
 def test_was_built_from_this_checkout(extension):
-    assert extension.build_info()["source_digest"] == source_digest(ROOT)
+    assert extension.build_info()["source_digest"] == source_digest(ROOT / FOLDER)
+
+
+def test_the_wheel_holds_its_sources_and_says_what_it_was_compiled_for():
+    assert source_digest(_on_demand.SOURCES) == source_digest(ROOT / FOLDER)
+    first = extensions["_awq_ext"]
+    assert installed_architectures() == (architectures(first.require()) if first.is_built else None)
 
 
 def test_holds_the_machine_code_that_it_reports(extension):
@@ -62,6 +71,8 @@ def test_v2_has_code_for_ampere_and_later_only_and_the_rest_for_every_card():
 
 
 def test_no_kernel_spills_or_uses_local_memory(extension):
+    if not any(name.startswith("sm_") for name in architectures(extension)):
+        pytest.skip("holds no machine code for NVIDIA's cards")
     kernels = re.findall(
         r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump(extension, "-res-usage")
     )

@@ -328,5 +328,5 @@ def test_other_refusals():
         QuantLinear(128, 8)(torch.zeros(2, 64, dtype=FP16))
     with refused("bits: expected None or 4, in any layout but exl2, got 8"):
         QuantLinear.from_linear(nn.Linear(128, 8), layout="gptq", bits=8)
-    with refused("one of wgmma, mma, simt or None, got 'cublas'"):
+    with refused("one of wgmma, mma, simt, blas or None, got 'cublas'"):
         force_main_loop("cublas")

@@ -43,9 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     device = options.choose_device(arguments.device)
     if device.type != "cuda":
         raise ValueError("the benchmark needs a CUDA GPU; `awq-kernels info` says what torch sees")
-    toolkit = extension_of_layout["gemm"].require().build_info()["toolkit"]
+    build = extension_of_layout["gemm"].require().build_info()
     print(f"Microseconds per call on {options.describe_device(device)}")
-    print(f"with torch {torch.__version__} and kernels compiled by CUDA {toolkit}.")
+    print(f"with torch {torch.__version__} and kernels compiled by {build['platform']} {build['toolkit']}.")
     print(describe_plans(device, arguments.main_loop))
     with torch.cuda.device(device), force_main_loop(arguments.main_loop):
         for report in reports:

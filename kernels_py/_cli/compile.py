@@ -1,0 +1,52 @@
+"""Compile the kernels for GPUs that the installed build does not serve, and cache them."""
+
+import argparse
+import os
+
+import torch
+
+from kernels_py import _cards, _on_demand
+from kernels_py._build import architectures, cuda
+from kernels_py._build.manifest import EXTENSIONS
+from kernels_py._native import cards_for, installed_architectures
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--architectures",
+        metavar="LIST",
+        help="such as '8.6;9.0' or gfx1030, whatever is installed (default: this machine's GPUs)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not _on_demand.SOURCES.is_dir():
+        raise RuntimeError(f"{_on_demand.SOURCES} is missing; install the package, not a source checkout")
+    if arguments.architectures:
+        targets, installed = _parse(arguments.architectures), []
+    else:
+        targets, installed = _own_cards(), installed_architectures() or []
+    for name in EXTENSIONS:
+        own = cards_for(name, targets)
+        if not own:
+            outcome = "none of these GPUs can run it"
+        elif all(architectures.serves(cards_for(name, installed), card) for card in own):
+            outcome = f"the installed build serves {', '.join(own)}"
+        else:
+            outcome = str(_on_demand.compile_once(name, own))
+        print(f"{name.lstrip('_')}: {outcome}")
+    return 0
+
+
+def _parse(text: str) -> list[str]:
+    if "gfx" in text:
+        return architectures.parse_rocm(text, "--architectures")
+    if (toolkit := cuda.find(os.environ)) is None:
+        raise RuntimeError(cuda.NONE_FOUND)
+    return architectures.parse_cuda(text, toolkit.capabilities, "--architectures")
+
+
+def _own_cards() -> list[str]:
+    if not (cards := _cards.names()):
+        raise ValueError(f"no GPU was found for torch {torch.__version__}; name some with --architectures")
+    return architectures.for_cards(cards)
