@@ -91,8 +91,9 @@ struct ColumnReader {
       const auto weight = [&](int row, int j) {
         const float code = Columns::code(packed.words, row, j), scale = group.scales.value[j];
         if constexpr (Columns::kHasOffsets) return fmaf(code - kNibbleBias, scale, group.offsets.value[j]);
-        return kKeepsSignOfZero ? (code - group.zeros.value[j]) * scale
-                                : fmaf(code, scale, negated_zeros.value[j]);
+        // A bfloat16 scale times the bias could overflow.
+        return kKeepsSignOfZero || !kIsHalf<Scale> ? (code - group.zeros.value[j]) * scale
+                                                   : fmaf(code, scale, negated_zeros.value[j]);
       };
 
       const int end = min(bottom, ++index * w.group_size);

@@ -1,5 +1,5 @@
 // Models of a T4, A100, RTX 3090, RTX 4090, H100, B200, RTX 5090, MI300X and RX 7900 XTX. NVIDIA's limits are
-// those of the CUDA Programming Guide's table of compute capabilities.
+// those that CCCL's cuda::arch_traits gives.
 #pragma once
 
 #include "core/device.h"
