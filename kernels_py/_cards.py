@@ -41,7 +41,7 @@ def _from_nvidias_driver() -> list[str]:
 def _from_amds_driver() -> list[str]:
     if forced := re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", os.environ.get("HSA_OVERRIDE_GFX_VERSION", "")):
         return [_gfx(*map(int, forced.groups()))]
-    versions = []
+    versions: list[int] = []
     for path in AMD_NODES.glob("*/properties"):
         try:
             versions += map(int, re.findall(r"gfx_target_version (\d+)", path.read_text()))
