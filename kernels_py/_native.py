@@ -13,7 +13,7 @@ from types import ModuleType
 
 import torch  # loads the libtorch that the extensions link to
 
-from kernels_py import _cards, _on_demand
+from kernels_py import _cards, _folders, _on_demand
 from kernels_py._build import architectures
 from kernels_py._build.manifest import BUILT_FOR, EXTENSIONS
 
@@ -30,13 +30,11 @@ class Extension:
     module: ModuleType | None
     is_built: bool
     problem: str = ""
-    awaits_compile: bool = False
+    is_pending: bool = False  # until the first call on a GPU, which may start CUDA and compile
 
     def require(self) -> ModuleType:
-        if self.awaits_compile:
-            with _late_load:
-                if self.awaits_compile:
-                    self._compile()
+        if self.is_pending:
+            self.settle(may_compile=is_compiling_allowed())
         if self.module is None:
             raise RuntimeError(f"autoawq-kernels cannot run on a GPU: {self.problem}")
         return self.module
@@ -47,28 +45,38 @@ class Extension:
             self.module, self.problem = importlib.util.module_from_spec(spec), ""
         except ImportError as error:
             self.problem = f"{self.name} failed to load: {error}"
+            if (path := Path(spec.origin or "")).is_relative_to(_folders.cache()):
+                self.problem += f". Delete {path} to have it compiled again"
         self.is_built = True
         return self
 
-    def load_file(self, path: Path) -> "Extension":
-        return self.load(importlib.util.spec_from_file_location(self.name, path))
-
-    def _compile(self) -> None:
+    def settle(self, may_compile: bool) -> None:
+        """Chooses again, now for the very cards that this process sees."""
         name = self.name.rpartition(".")[2]
-        if not torch.cuda.is_available():
-            return
-        torch.cuda.init()  # torch then tells which cards this process sees
-        if not (cards := cards_for(name, _cards.names())):
-            self.problem = _needs_a_newer_card(name)
-            return
-        try:
-            targets = architectures.for_cards(cards)
-            self.load_file(_on_demand.find(name, cards) or _on_demand.compile_once(name, targets))
-        except (RuntimeError, OSError) as error:
-            self.problem = f"nothing that is installed serves this GPU, and {error}"
-        for callback in after_late_load:
-            callback()
-        self.awaits_compile = False  # a failure would take as long again on every call
+        with _late_load:
+            if not self.is_pending or not (may_compile or _on_demand.holds(name)):
+                return
+            if not torch.cuda.is_available():
+                return
+            torch.cuda.init()
+            if not (cards := cards_for(name, _cards.names())):
+                self.problem = _needs_a_newer_card(name)
+                return
+            spec = _binary_for_all(name, cards) or _installed_for_some(name, cards)
+            if not spec and not may_compile:
+                return
+            try:
+                targets = architectures.for_cards(cards)
+                self.load(spec or _spec_of(name, _on_demand.compile_once(name, targets)))
+            except (RuntimeError, OSError) as error:
+                self.problem = f"nothing that is installed serves this GPU, and {error}"
+            for callback in after_late_load:
+                callback()
+            self.is_pending = False  # a failure would take as long again on every call
+
+
+def is_compiling_allowed() -> bool:
+    return os.environ.get(SWITCH) != "0"
 
 
 def cards_for(name: str, cards: Sequence[str]) -> list[str]:
@@ -82,13 +90,37 @@ def installed_architectures() -> list[str] | None:
     return json.loads(record.read_bytes()) if record.exists() else None
 
 
+def _may_lack_code() -> bool:
+    installed = installed_architectures() or []
+    is_complete = not torch.version.hip and architectures.serves_all_of_nvidia(installed)
+    return not is_complete and _on_demand.SOURCES.is_dir()
+
+
 @functools.cache
 def _cards_in_doubt() -> list[str]:
     """Asking the driver takes a moment, which a build for every card can spare its users."""
-    is_complete = not torch.version.hip and architectures.serves_all_of_nvidia(
-        installed_architectures() or []
-    )
-    return [] if is_complete or not _on_demand.SOURCES.is_dir() else _cards.names()
+    return _cards.names() if _may_lack_code() else []
+
+
+def _spec_of(name: str, path: Path) -> ModuleSpec | None:
+    return importlib.util.spec_from_file_location(f"kernels_py.{name}", path)
+
+
+def _installed_for_some(name: str, cards: Sequence[str]) -> ModuleSpec | None:
+    """On any other card it raises, and names `awq-kernels compile`."""
+    installed = installed_architectures()
+    if installed and cards and not any(architectures.serves(cards_for(name, installed), c) for c in cards):
+        return None
+    return importlib.util.find_spec(f"kernels_py.{name}")
+
+
+def _binary_for_all(name: str, cards: Sequence[str]) -> ModuleSpec | None:
+    if not cards:
+        return None
+    installed = [_installed_for_some(name, [card]) for card in cards]
+    if all(installed):
+        return installed[0]
+    return _spec_of(name, path) if (path := _on_demand.find(name, cards)) else None
 
 
 def _needs_a_newer_card(name: str) -> str:
@@ -99,8 +131,9 @@ def _why_absent(name: str, cards: Sequence[str]) -> str:
     installed = installed_architectures()
     if installed and not cards_for(name, installed):
         return f"{_needs_a_newer_card(name)}, and this build is only for older cards"
-    if installed and cards:
-        return f"this build holds {name.lstrip('_')} for {', '.join(installed)}, not for {', '.join(cards)}"
+    if installed:
+        others = f", not for {', '.join(cards)}" if cards else " only"
+        return f"this build holds {name.lstrip('_')} for {', '.join(installed)}{others}"
     return (
         f"{Path(__file__).parent} holds no compiled kernels ({name}). Either it was built without a "
         "toolkit, or it is a source checkout that hides the installed package"
@@ -109,23 +142,19 @@ def _why_absent(name: str, cards: Sequence[str]) -> str:
 
 def _choose(name: str) -> Extension:
     extension = Extension(f"kernels_py.{name}", None, False)
-    spec, installed = importlib.util.find_spec(extension.name), installed_architectures()
     cards = cards_for(name, _cards_in_doubt())
-    served = [installed is None or architectures.serves(cards_for(name, installed), card) for card in cards]
-    if spec and all(served):
+    if spec := _binary_for_all(name, cards):
         return extension.load(spec)
-    if cards and (path := _on_demand.find(name, cards)):
-        return extension.load_file(path)
-    if spec and any(served):  # the other cards raise, and name `awq-kernels compile`
+    # The driver may have named no cards, or hidden ones, and so a guess could pass a cached binary over.
+    has_a_choice = _may_lack_code() and _on_demand.holds(name)
+    if not has_a_choice and (spec := _installed_for_some(name, cards)):
         return extension.load(spec)
     extension.problem = _why_absent(name, cards)
     if _on_demand.SOURCES.is_dir():
-        extension.awaits_compile = os.environ.get(SWITCH) != "0"
-        by = (
-            "the first call on a GPU, or `awq-kernels compile`,"
-            if extension.awaits_compile
-            else "`awq-kernels compile`"
-        )
+        extension.is_pending = True
+        by = "`awq-kernels compile`"
+        if is_compiling_allowed():
+            by = f"the first call on a GPU, or {by},"
         extension.problem += f"; {by} builds it for this machine"
     return extension
 

@@ -26,6 +26,11 @@ def _folder() -> Path:
     return _folders.cache() / "kernels" / key
 
 
+def holds(name: str) -> bool:
+    """For any card."""
+    return find(name, []) is not None
+
+
 def find(name: str, cards: Sequence[str]) -> Path | None:
     for path in sorted(_folder().glob(f"*/{name}{SUFFIX}")):
         if all(architectures.serves(path.parent.name.split(","), card) for card in cards):

@@ -11,10 +11,10 @@ void multiply_into_floats(const Tensor& sums, const Tensor& x, const Tensor& den
   StableIValue stack[] = {from(x), from(dense), from(ScalarType::Float), from(sums)};
   if (torch_call_dispatcher("aten::mm", "dtype_out", stack, TORCH_ABI_VERSION) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error(
-        "torch.mm failed on the dequantized weights. It refuses fp32 sums while "
-        "torch.backends.cuda.matmul.allow_fp16_accumulation is set, and needs one call outside a graph "
-        "capture "
-        "first; kernels_py.force_main_loop(\"simt\") does without it");
+        "torch.mm failed on the dequantized weights. Possible causes: "
+        "torch.backends.cuda.matmul.allow_fp16_accumulation is set; the preferred BLAS has no fp32 results; "
+        "no call came before a graph capture; memory ran out. "
+        "kernels_py.force_main_loop(\"simt\") does without it");
   }
   torch::stable::detail::to<Tensor>(stack[0]);  // releases the result
 }

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from kernels_py import __version__
 from kernels_py._cli import bench, check, compile, convert, generate, info, tune
+from kernels_py._native import extensions
 
 COMMANDS = {
     "info": info,
@@ -34,6 +35,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
+        for extension in extensions.values():
+            extension.settle(may_compile=False)
         status: int = COMMANDS[arguments.command].run(arguments)
     except (ValueError, RuntimeError, OSError) as error:
         print(f"awq-kernels {arguments.command}: {error}", file=sys.stderr)

@@ -47,6 +47,8 @@ def _parse(text: str) -> list[str]:
 
 
 def _own_cards() -> list[str]:
+    if torch.cuda.is_available():
+        torch.cuda.init()  # torch then names the cards, even where the driver's tools are missing
     if not (cards := _cards.names()):
         raise ValueError(f"no GPU was found for torch {torch.__version__}; name some with --architectures")
     return architectures.for_cards(cards)

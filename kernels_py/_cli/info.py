@@ -10,7 +10,7 @@ import torch
 from kernels_py._arguments import resolve_group_size
 from kernels_py._bench.samples import SAMPLES, Gemm, Sample
 from kernels_py._cli import availability, options
-from kernels_py._native import Extension, extension_of_layout, extensions
+from kernels_py._native import Extension, extension_of_layout, extensions, is_compiling_allowed
 from kernels_py._plans import Problem
 from kernels_py._tuning import table
 
@@ -110,7 +110,8 @@ def _other_functions(layer: Problem) -> Iterator[Line]:
 
 
 def _absent(extension: Extension) -> str:
-    return f"{'not compiled yet' if extension.awaits_compile else 'will raise'}: {extension.problem}"
+    will_compile = extension.is_pending and is_compiling_allowed()
+    return f"{'not compiled yet' if will_compile else 'will raise'}: {extension.problem}"
 
 
 def _paths(kind: type[Sample], layer: Problem) -> list[str]:

@@ -28,7 +28,9 @@ class Target(NamedTuple):
 
     @classmethod
     def of(cls, device: torch.device) -> "Target":
-        build = extension_of_layout["gemm"].require().build_info()
+        # Any will tell, and requiring a certain one could compile it.
+        loaded = (each for each in extension_of_layout.values() if each.module is not None)
+        build = next(loaded, extension_of_layout["gemm"]).require().build_info()
         # In one cell that starts with a word: a spreadsheet would take either part alone for a number.
         toolkit = build["platform"].lower() + build["toolkit"]
         return cls(torch.cuda.get_device_name(device), f"{toolkit}-{build['source_digest']}")

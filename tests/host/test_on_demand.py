@@ -3,7 +3,9 @@
 import importlib.util
 import multiprocessing
 import os
+import re
 import time
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +13,7 @@ import torch
 
 from kernels_py import _cards, _native, _on_demand
 from kernels_py._native import Extension
+from kernels_py._tuning import table
 
 
 @pytest.fixture
@@ -29,14 +32,18 @@ def machine(monkeypatch, tmp_path):
         self.module, self.is_built = spec.origin, True
         return self
 
-    def set_up(installed, cards):
+    def set_up(installed, cards, visible=None):
+        """The driver names `cards`; once CUDA has started, torch names those that are `visible`."""
         spec = SimpleNamespace(origin="installed") if installed else None
+        monkeypatch.setattr(
+            importlib.util, "find_spec", lambda name: spec if "kernels_py" in name else find_spec(name)
+        )
         monkeypatch.setattr(_native, "installed_architectures", lambda: installed and installed.split())
         monkeypatch.setattr(_cards, "names", cards.split)
+        once_started = (cards if visible is None else visible).split
+        monkeypatch.setattr(torch.cuda, "init", lambda: monkeypatch.setattr(_cards, "names", once_started))
         _native._cards_in_doubt.cache_clear()
-        with monkeypatch.context() as patch:
-            patch.setattr(importlib.util, "find_spec", lambda _: spec)
-            return _native._choose("_exl_ext")
+        return _native._choose("_exl_ext")
 
     state = SimpleNamespace(start=set_up, compiled=lambda: journal.read_text().splitlines(), seconds=0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
@@ -44,7 +51,6 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(_on_demand, "_compile", compile_slowly)
     monkeypatch.setattr(Extension, "load", load)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     yield state
     _native._cards_in_doubt.cache_clear()
 
@@ -84,6 +90,50 @@ def test_it_can_be_switched_off(machine, monkeypatch):
     monkeypatch.setenv(_native.SWITCH, "0")
     with pytest.raises(RuntimeError, match="holds exl_ext for sm_86, not for sm_90; `awq-kernels compile`"):
         machine.start("sm_86", "sm_90").require()
+    assert machine.compiled() == []
+
+
+@pytest.mark.parametrize("switch", ["0", ""])
+@pytest.mark.parametrize("installed", [None, "sm_90a"])
+@pytest.mark.parametrize("named", ["", "sm_86 sm_90"], ids=["no-nvidia-smi", "a-hidden-card"])
+def test_a_cached_binary_serves_whatever_the_driver_named(
+    machine, monkeypatch, cli, switch, installed, named
+):
+    monkeypatch.setenv(_native.SWITCH, switch)
+    monkeypatch.setattr("kernels_py._cli.compile.installed_architectures", lambda: installed and [installed])
+    machine.start(installed, named, visible="sm_86")
+    assert cli("compile")[0] == 0
+    assert machine.start(installed, named, visible="sm_86").require().endswith("/sm_86/_exl_ext.so")
+    if installed:
+        assert machine.start(installed, named, visible="sm_90").require() == "installed"
+    assert len(machine.compiled()) == 5
+
+
+def test_commands_load_a_cached_binary_and_compile_none(machine, monkeypatch, cli):
+    machine.start(None, "sm_86").require()
+    for visible, is_served in ("sm_86", True), ("sm_90", False):
+        extension = machine.start(None, "", visible)
+        monkeypatch.setattr("kernels_py._cli.extensions", {"_exl_ext": extension})
+        monkeypatch.setattr("kernels_py._cli.info.run", lambda _: 0)
+        assert (cli("info")[0], extension.module is not None) == (0, is_served)
+    assert len(machine.compiled()) == 1
+
+
+def test_a_cached_binary_that_does_not_load_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(_on_demand, "_compile", lambda name, targets, path: path.write_text("no binary"))
+    path = _on_demand.compile_once("_exl_ext", ["sm_86"])
+    extension = Extension("kernels_py._exl_ext", None, False).load(_native._spec_of("_exl_ext", path))
+    with pytest.raises(RuntimeError, match=re.escape(f"Delete {path} to have it compiled again")):
+        extension.require()
+
+
+def test_the_tuning_table_asks_an_extension_that_is_loaded(machine, monkeypatch):
+    build = {"platform": "CUDA", "toolkit": "13.0", "source_digest": "abc"}
+    loaded = Extension("gptq", SimpleNamespace(build_info=lambda: build), True)
+    monkeypatch.setattr(table, "extension_of_layout", {"gemm": machine.start(None, "sm_86"), "gptq": loaded})
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A10")
+    assert table.Target.of(torch.device("cuda")) == ("A10", "cuda13.0-abc")
     assert machine.compiled() == []
 
 
