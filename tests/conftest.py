@@ -10,9 +10,8 @@ from hypothesis import settings
 os.environ["AWQ_KERNELS_COMPILE"] = "0"
 
 from kernels_py._cli import main
-from kernels_py._native import extension_of_layout
 from kernels_py._tuning import advisor, table
-from support import NO_GPU_REASON, SMOLLM2
+from support import NO_GPU_REASON, SMOLLM2, skip_unless_it_can_run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -26,17 +25,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """A 7.5 card, or a build for one alone, cannot have awq_v2_ext."""
+    """Skips a test that awq_v2_ext refuses, where it must."""
     try:
         return (yield)
     except RuntimeError as error:
-        if re.search("awq_v2_ext needs .*compute capability 8.0", str(error)) and lacks_ampere_code():
-            pytest.skip(str(error))
+        if re.search("awq_v2_ext needs .*compute capability 8.0", str(error)):
+            skip_unless_it_can_run("gemv_fast")
         raise
-
-
-def lacks_ampere_code():
-    return not extension_of_layout["gemv_fast"].is_built or torch.cuda.get_device_capability() < (8, 0)
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import awq_ext
 import packers
+from kernels_py._native import extension_of_layout
 from kernels_py._plans import Override, Problem, overriding
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -54,6 +55,18 @@ class Route:
 GPU_ROUTES = [pytest.param(Route("cuda", o), id=name, marks=pytest.mark.gpu) for name, o in GPU_PATHS.items()]
 each_gpu_route = pytest.mark.parametrize("route", GPU_ROUTES)
 each_route = pytest.mark.parametrize("route", [pytest.param(Route("cpu", Override()), id="cpu"), *GPU_ROUTES])
+
+
+def can_run(layout, device="cuda"):
+    """A 7.5 card, or a build for one alone, cannot have awq_v2_ext."""
+    if layout != "gemv_fast" or torch.device(device).type != "cuda":
+        return True
+    return extension_of_layout[layout].is_built and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def skip_unless_it_can_run(layout, device="cuda"):
+    if not can_run(layout, device):
+        pytest.skip("awq_v2_ext needs a card and code of compute capability 8.0 or later")
 
 
 class Layer:

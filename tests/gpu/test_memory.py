@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from kinds import LAYOUTS, PIPELINES, ActOrder, Exl2, each_kind, each_layer, only
-from support import FP16, Layer, assert_same, dequantize, each_gpu_route, every_gpu_path
+from support import (
+    FP16,
+    Layer,
+    assert_same,
+    dequantize,
+    each_gpu_route,
+    every_gpu_path,
+    skip_unless_it_can_run,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -70,6 +78,7 @@ def test_dequantize_past_2_to_the_32_elements():
 
 @each_kind(only("gemm", "gemv", "decode"))
 def test_running_out_of_memory_is_an_error_that_passes(kind):
+    skip_unless_it_can_run(kind.layout)
     layer = kind(64, 4096, 64, "cuda", exact=True)
     x = layer.small_integers(1)
     with pytest.raises(

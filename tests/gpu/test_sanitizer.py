@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from kinds import LAYOUTS
-from support import ROOT
+from support import ROOT, skip_unless_it_can_run
 
 pytestmark = [
     pytest.mark.gpu,
@@ -34,6 +34,8 @@ def output_of_clean_run(tool, sweep, *arguments):
         f"--tool={tool}",
         "--error-exitcode=1",
         "--print-limit=5",
+        # It reports hazards within cuBLAS's own shared memory. memcheck still follows our pointers there.
+        *["--kernel-name-exclude", "kns=nvjet"] * (tool == "racecheck"),
         sys.executable,
         ROOT / "tests" / "gpu" / sweep,
         *arguments,
@@ -48,6 +50,7 @@ def output_of_clean_run(tool, sweep, *arguments):
 @each_tool
 @pytest.mark.parametrize("layout", [kind.layout for kind in LAYOUTS.values()])
 def test_matmul_sweep_is_clean(layout, tool):
+    skip_unless_it_can_run(layout)
     assert re.search(r"[1-9]\d* matmuls matched", output_of_clean_run(tool, "sanitizer_sweep.py", layout))
 
 

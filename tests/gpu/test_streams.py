@@ -123,8 +123,8 @@ def test_the_very_first_call_can_be_captured():
     script = """
 import torch
 from kinds import PIPELINES
-from support import assert_same
-for kind in PIPELINES.values():
+from support import assert_same, can_run
+for kind in (kind for kind in PIPELINES.values() if can_run(kind.layout)):
     layer = kind(1024, 256, 128, "cuda", exact=True)
     x, matmul, graph = layer.small_integers(3), layer.matmul, torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

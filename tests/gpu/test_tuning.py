@@ -21,7 +21,7 @@ from kernels_py._tuning import advisor, table
 from kernels_py._tuning.saving import save
 from kernels_py._tuning.table import Layer, Row, Target
 from kinds import KINDS, PIPELINES, each_kind, only
-from support import BF16, FP16, assert_same
+from support import BF16, FP16, assert_same, can_run
 
 pytestmark = pytest.mark.gpu
 
@@ -103,14 +103,15 @@ def test_solutions_follow_a_forced_main_loop():
 
 
 def test_a_new_process_follows_the_table_in_every_module_and_warns_once(table_path, tmp_path):
-    cases = [Tuned(name, table_path) for name in ONE_OF_EACH_MODULE]
+    names = [name for name in ONE_OF_EACH_MODULE if can_run(KINDS[name].layout)]
+    cases = [Tuned(name, table_path) for name in names]
     save(table_path, cases[0].row._replace(target=Target("Another GPU", "another build")))
     script = f"""
 import torch, awq_ext, awq_v2_ext, exl_ext, exlv2_ext
 assert not torch.cuda.is_initialized()
 from kinds import KINDS
 results = []
-for name in {ONE_OF_EACH_MODULE}:
+for name in {names}:
     torch.manual_seed(0)
     layer = KINDS[name](*{SHAPE}, "cuda")
     results.append(layer(layer.normal({M})))
@@ -170,13 +171,13 @@ def test_a_damaged_table_names_its_line_and_the_context_survives(cli, table_path
 
 
 def test_tune_stores_what_the_modules_then_use_and_skips_it_next_time(cli, table_path, few_copies):
-    layouts = ["gemm", "gemv", "gemv_fast", "gptq", "exl2"]
+    layouts = list(filter(can_run, ["gemm", "gemv", "gemv_fast", "gptq", "exl2"]))
     command = "tune", "--shapes", "256x128", "--layouts", *layouts, "gptq_act_order", "--rows", 9
     status, out, err = cli(*command)
     assert status == 0, err
-    assert "5 problems tuned, 0 already there" in out
+    assert f"{len(layouts)} problems tuned, 0 already there" in out
     assert re.search(r"default plans took \d+\.\d% longer", out)
-    assert "6/6" in err
+    assert f"{len(layouts) + 1}/{len(layouts) + 1}" in err
     rows, text = table.read(table_path), table_path.read_text()
     assert [row.layer.layout for row in rows] == layouts
     assert all(0.2 < float(r.notes["tuned_us"]) <= float(r.notes["default_us"]) < 1000 for r in rows)
@@ -185,7 +186,7 @@ def test_tune_stores_what_the_modules_then_use_and_skips_it_next_time(cli, table
 
     status, out, _ = cli(*command)
     assert (status, table_path.read_text()) == (0, text)
-    assert "0 problems tuned, 5 already there" in out
+    assert f"0 problems tuned, {len(layouts)} already there" in out
 
 
 def test_experts_are_tuned(table_path, few_copies):

@@ -11,7 +11,7 @@ import torch
 from checkpoints import LOGIT_ERRORS, assert_is_twin, make_pair, random_layer, some_tokens
 from kernels_py import QuantLinear, load_model
 from kernels_py._layers.weights import column_share, row_share
-from support import FP16, ROOT, assert_same, relative_error
+from support import FP16, ROOT, assert_same, can_run, relative_error
 
 LAYOUTS = {
     "awq": "gemm",
@@ -115,7 +115,9 @@ def run_once(tmp_path_factory):
     @functools.cache
     def run(device):
         root = tmp_path_factory.mktemp("ranks")
-        cases = SPLIT | PARTLY_SPLIT | REFUSED
+        cases = {
+            name: case for name, case in (SPLIT | PARTLY_SPLIT | REFUSED).items() if can_run(name, device)
+        }
         pairs = {
             name: make_pair(root / name, kind, model, **shape) for name, (kind, model, shape) in cases.items()
         }
@@ -130,7 +132,7 @@ def run_once(tmp_path_factory):
 def test_two_ranks_give_one_processs_results(run_once, device):
     """On a GPU, both ranks share the card."""
     _, pairs, ranks = run_once(device.type)
-    for name in SPLIT | PARTLY_SPLIT:
+    for name in (name for name in SPLIT | PARTLY_SPLIT if can_run(name, device)):
         model, tokens, (first, second) = (
             load_model(pairs[name].packed, device=device),
             some_tokens(device),

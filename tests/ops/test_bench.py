@@ -17,7 +17,7 @@ from kernels_py._bench import contenders, measure, mixture, peers, samples, timi
 from kernels_py._cli import build_parser
 from kernels_py._cli.bench import SUITES, attention, describe_plans, elementwise, experts, summary, tables
 from kernels_py._tuning import saving, table
-from support import BF16, FP16, relative_error
+from support import BF16, FP16, can_run, relative_error
 
 CPU = torch.device("cpu")
 
@@ -84,10 +84,13 @@ def test_the_exl2_mix_averages_four_bits():
 
 @pytest.mark.gpu
 def test_bench_times_every_contender(cli):
-    status, out, _ = cli("bench", "--shapes", "4096x4096", "--rows", 1, "--peers", "--as-ampere")
+    layouts = list(filter(can_run, samples.SAMPLES))
+    status, out, _ = cli(
+        "bench", "--shapes", "4096x4096", "--rows", 1, "--peers", "--as-ampere", "--layouts", *layouts
+    )
     assert status == 0
     times, _, ratios = (dict(rows_of(part)) for part in re.split("ratios of|ratio to", out))
-    rows = {f"{layout} fp16" for layout in samples.SAMPLES}
+    rows = {f"{layout} fp16" for layout in layouts}
     assert {"read floor", "gemm bf16", "gemm fp16 as Ampere", "fp16 cuBLAS", *rows} <= set(times)
     assert all(0.5 < us < 1000 for (us,) in times.values())
     assert set(ratios) == rows - {"gemm fp16"}

@@ -14,6 +14,7 @@ import exlv2_ext
 import kernels_py
 from kernels_py._cli import availability, check
 from kernels_py._native import Extension, extensions
+from support import can_run
 
 FUNCTIONS = {
     "gemm": ["gemm_forward_cuda"],
@@ -63,7 +64,7 @@ def test_info_shows_the_layouts_asked_for(cli, device, layout):
     assert re.findall(rf"^({'|'.join(FUNCTIONS)}) +(\w+)", out, re.MULTILINE) == [
         (layout, FUNCTIONS[layout][0])
     ]
-    assert ("bfloat16, M = 1024: " in out) == (device.type == "cuda")
+    assert ("bfloat16, M = 1024: " in out) == (device.type == "cuda" and can_run(layout))
 
 
 def test_check_passes_and_names_the_device(cli, device):
@@ -72,6 +73,9 @@ def test_check_passes_and_names_the_device(cli, device):
     assert f"Passed on {device}" in out
     assert ("no GPU kernel was run" in out) == (device.type == "cpu")
     for layout, functions in FUNCTIONS.items():
+        if not can_run(layout, device):
+            assert f"note  {layout} was not run: " in out
+            continue
         for function, loop in itertools.product(
             functions, ["mma", "simt"] if "cuda" in str(device) else ["plain PyTorch"]
         ):
