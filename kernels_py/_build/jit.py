@@ -4,7 +4,6 @@ It runs as a process of its own: it reconfigures torch, and the loader also load
 """
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -21,19 +20,20 @@ def main(name: str, targets: list[str], sources: Path, folder: Path) -> None:
     builder = torch_builder.for_toolkit(toolkit)
     # It would add torch's GPU libraries and a shared CUDA runtime, which tie the file to one torch.
     vars(builder)["_prepare_ldflags"] = lambda own, *_, **__: own
-    # For ROCm the loader writes translations beside the sources, and an installation may be read-only.
-    own = shutil.copytree(sources, folder / "sources", copy_function=shutil.copyfile)
-    for directory, _, _ in os.walk(own):
-        os.chmod(directory, 0o700)
+    if toolkit.is_rocm:
+        from torch.utils.hipify import hipify_python
+
+        os.environ["PYTORCH_ROCM_ARCH"] = ";".join(targets)  # or the loader adds targets of its own
+        vars(hipify_python)["hipify"] = lambda **_: {}  # the sources need no translation
     compile_flags = flags.compile_flags(toolkit, targets, manifest.source_digest(sources))
     folders = [str(Path(torch.__file__).parent / "lib"), *toolkit.library_dirs]
     builder.load(
         name,
-        [str(own / source) for source in manifest.sources(name, for_rocm=toolkit.is_rocm)],
+        [str(sources / source) for source in manifest.sources(name, for_rocm=toolkit.is_rocm)],
         extra_cflags=[*compile_flags["cxx"], "-DPy_LIMITED_API=0x030A0000"],
         extra_cuda_cflags=compile_flags["nvcc"],
         extra_ldflags=flags.whole_link_line(toolkit, folders),
-        extra_include_paths=[str(own)],
+        extra_include_paths=[str(sources)],
         build_directory=str(folder),
         verbose=True,
         is_python_module=False,
