@@ -83,6 +83,7 @@ class Layer:
 
     def __init__(self, k, n, group_size, device, scale_dtype=FP16, exact=False):
         assert self.holds(k, n, group_size)
+        skip_unless_it_can_run(self.layout, device)
         self.k, self.n, self.group_size, self.device = k, n, group_size, torch.device(device)
         self.scale_dtype = scale_dtype
         self.packed, self.dense = self.draw(exact)

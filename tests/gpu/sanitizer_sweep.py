@@ -41,7 +41,7 @@ CASES = [
 ]
 
 
-def main(layout):
+def main(layout, *loops_left_out):
     calls = 0
     cases = [case for case in CASES if KINDS[case[0]].layout == layout]
     # No address depends on the dtypes, so they take turns.
@@ -56,11 +56,11 @@ def main(layout):
             assert torch.equal(dequantize(*layer.packed).cpu(), layer.dense.to(scale_dtype))
         for override in every_gpu_path(layer, dtype):
             for plan in every_plan(layer, m, dtype, override):
-                if plan.splits in splits:
+                if plan.splits in splits and plan.loop not in loops_left_out:
                     assert torch.equal(matmul(x).cpu(), expected), (case, plan)
                     calls += 1
     print(f"{calls} matmuls matched")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

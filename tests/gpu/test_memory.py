@@ -11,7 +11,6 @@ from support import (
     dequantize,
     each_gpu_route,
     every_gpu_path,
-    skip_unless_it_can_run,
 )
 
 pytestmark = pytest.mark.gpu
@@ -78,7 +77,6 @@ def test_dequantize_past_2_to_the_32_elements():
 
 @each_kind(only("gemm", "gemv", "decode"))
 def test_running_out_of_memory_is_an_error_that_passes(kind):
-    skip_unless_it_can_run(kind.layout)
     layer = kind(64, 4096, 64, "cuda", exact=True)
     x = layer.small_integers(1)
     with pytest.raises(

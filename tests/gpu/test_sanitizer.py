@@ -34,8 +34,6 @@ def output_of_clean_run(tool, sweep, *arguments):
         f"--tool={tool}",
         "--error-exitcode=1",
         "--print-limit=5",
-        # It reports hazards within cuBLAS's own shared memory. memcheck still follows our pointers there.
-        *["--kernel-name-exclude", "kns=nvjet"] * (tool == "racecheck"),
         sys.executable,
         ROOT / "tests" / "gpu" / sweep,
         *arguments,
@@ -51,7 +49,10 @@ def output_of_clean_run(tool, sweep, *arguments):
 @pytest.mark.parametrize("layout", [kind.layout for kind in LAYOUTS.values()])
 def test_matmul_sweep_is_clean(layout, tool):
     skip_unless_it_can_run(layout)
-    assert re.search(r"[1-9]\d* matmuls matched", output_of_clean_run(tool, "sanitizer_sweep.py", layout))
+    # racecheck reports hazards within cuBLAS's own kernels. Ours on that path use no shared memory.
+    left_out = ["blas"] if tool == "racecheck" else []
+    output = output_of_clean_run(tool, "sanitizer_sweep.py", layout, *left_out)
+    assert re.search(r"[1-9]\d* matmuls matched", output)
 
 
 @each_tool

@@ -1,6 +1,7 @@
 """Work grows with the number of layers and no faster, and memory stays near what has to be held."""
 
 import cProfile
+import gc
 import pstats
 import subprocess
 import sys
@@ -96,6 +97,7 @@ def test_loading_peaks_near_the_checkpoints_size(tmp_path, kind, name, device_ma
         "intermediate_size": 512 if name == "mixtral" else 1536,
     }
     folder = make_pair(tmp_path, kind, name, **shape, vocab_size=4096).packed
+    gc.collect()  # or earlier tests' tensors could be freed in the middle of the measurement
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     load_model(folder, device_map=device_map)

@@ -64,7 +64,8 @@ def test_info_shows_the_layouts_asked_for(cli, device, layout):
     assert re.findall(rf"^({'|'.join(FUNCTIONS)}) +(\w+)", out, re.MULTILINE) == [
         (layout, FUNCTIONS[layout][0])
     ]
-    assert ("bfloat16, M = 1024: " in out) == (device.type == "cuda" and can_run(layout))
+    own_lines = out.partition("grouped_gemm_forward")[0]
+    assert ("bfloat16, M = 1024: " in own_lines) == (device.type == "cuda" and can_run(layout))
 
 
 def test_check_passes_and_names_the_device(cli, device):

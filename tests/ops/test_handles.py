@@ -87,6 +87,7 @@ def test_dropping_a_model_returns_all_its_gpu_memory():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("no_cycle_collector")
 @kinds.each_kind(KINDS)
 def test_making_a_handle_allocates_only_tables_and_the_sorted_copy(kind):
     layer = kind(8192, 4096, 128, "cuda")
