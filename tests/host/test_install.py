@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 import awq_ft_ext
 import kernels_py
+from kernels_py._build.manifest import BUILT_FOR
 from support import ROOT, signature_of
 
 SIGNATURES = {
@@ -66,11 +68,13 @@ assert all(extension.module or not extension.is_built for extension in extension
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
-def test_without_kernels_the_cpu_works_and_cuda_raises(tmp_path):
+def test_without_kernels_the_cpu_works_and_cuda_raises(tmp_path, monkeypatch):
+    # What a build without a toolkit installs. In the script's folder, it hides the whole one.
+    compiled = shutil.ignore_patterns("*.so", "*.pyd", BUILT_FOR)
+    shutil.copytree(Path(kernels_py.__file__).parent, tmp_path / "kernels_py", ignore=compiled)
+    # Or a machine with a GPU could find kernels in its cache.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     script = """
-import sys
-from kernels_py._build.manifest import EXTENSIONS
-sys.modules.update({f"kernels_py.{name}": None for name in EXTENSIONS})
 import pytest, torch, kernels_py
 from unittest import mock
 
