@@ -4,14 +4,7 @@ import pytest
 import torch
 
 from kinds import LAYOUTS, PIPELINES, ActOrder, Exl2, each_kind, each_layer, only
-from support import (
-    FP16,
-    Layer,
-    assert_same,
-    dequantize,
-    each_gpu_route,
-    every_gpu_path,
-)
+from support import FP16, Layer, assert_same, dequantize, each_gpu_route, every_gpu_path
 
 pytestmark = pytest.mark.gpu
 
