@@ -81,12 +81,10 @@ Attention describe(const Query& query, const Tensor& values, const Tensor& out, 
   return a;
 }
 
-void attend(const Attention& a, const DeviceScope& scope) {
+void attend(const Attention& a, Staging& staging) {
+  const DeviceScope& scope = staging.scope();
   const AttentionPlan plan = plan_attention(a, scope.device());
-  std::optional<Tensor> workspace;
-  if (const int64_t floats = plan.workspace_floats(a)) workspace = scope.empty({floats}, ScalarType::Float);
-  launch_attention(a, plan, workspace ? static_cast<float*>(workspace->data_ptr()) : nullptr, scope.device(),
-                   scope.stream());
+  launch_attention(a, plan, staging.scratch<float>(plan.workspace_floats(a)), scope.device(), scope.stream());
 }
 
 void check_ring(const Query& query, const Tensor& k, const Tensor& v, const Tensor& k_cache,
@@ -145,7 +143,7 @@ Tensor single_query_attention(const Tensor& q, const Tensor& k, const Tensor& v,
              int(rotary_size),
              rotary_size ? -2 * std::log2(rotary_base) / rotary_size : 0,
              neox};
-  attend(a, scope);
+  attend(a, staging);
   return out;
 }
 
@@ -172,7 +170,7 @@ Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& value
   a.keys = ordinary_layout(staging.input(keys, has_dense_rows(keys)));
   if (scale) a.scale = float(*scale);
   if (mask) a.mask = staging.contiguous<uint8_t>(*mask);
-  attend(a, scope);
+  attend(a, staging);
   return out;
 }
 

@@ -68,7 +68,7 @@ Tensor awq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, co
   if (y.numel() == 0) return y;
   Staging staging(scope);
   const AwqGemm layout = weights.layout(staging);
-  multiply(y, x, layout, {layout.group_size, scales.scalar_type()}, scope);
+  multiply(y, x, layout, {layout.group_size, scales.scalar_type()}, staging);
   return y;
 }
 
@@ -82,7 +82,7 @@ Tensor awq_dequantize(const Tensor& qweight, const Tensor& scales, const Tensor&
   Staging staging(scope);
   const DType dtype = engine_dtype(scales.scalar_type());
   launch_dequantize(weights.layout(staging).stacked(weights.experts()), dtype,
-                    {dense.data_ptr(), dtype, 0, weights.n()}, scope.stream());
+                    {dense.data_ptr(), dtype, 0, weights.n()}, scope.device(), scope.stream());
   return dense;
 }
 
@@ -129,7 +129,7 @@ Tensor awq_grouped_gemm(const Tensor& x, const Tensor& qweight, const Tensor& sc
       int(top / x.size(1))};
   const Experts<AwqGemm> experts{weights.layout(staging), routing};
   multiply(torch::stable::flatten(y, 0, 1), torch::stable::flatten(x, 0, 1), experts,
-           {experts.group_size, scales.scalar_type()}, scope, weights.experts());
+           {experts.group_size, scales.scalar_type()}, staging, weights.experts());
   return y;
 }
 

@@ -31,7 +31,7 @@ Tensor awq_gemv(const Tensor& x, const Tensor& qweight, const Tensor& scales, co
                         size,
                         k / size,
                         padded};
-  multiply(y, x, weights, {size, scales.scalar_type()}, scope);
+  multiply(y, x, weights, {size, scales.scalar_type()}, staging);
   return y;
 }
 

@@ -53,16 +53,15 @@ Tensor awq_gemv_fast(const Tensor& x, const Tensor& qweight, const Tensor& scale
   Staging staging(scope);
   AwqGemvFast weights{
       staging.aligned(qweight), staging.aligned(qzeros), staging.aligned(scales), k, n, k / groups};
-  std::optional<Tensor> finer;
   if (counts.size > 1) {
-    finer = scope.empty({2, round_up<int64_t>(int64_t{groups} * n, 8)}, scales.scalar_type());
-    auto* new_scales = static_cast<uint16_t*>(finer->data_ptr());
-    auto* new_offsets = new_scales + finer->size(1);
+    const int64_t values = round_up<int64_t>(int64_t{groups} * n, 8);
+    uint16_t* new_scales = staging.scratch<uint16_t>(2 * values);
+    uint16_t* new_offsets = new_scales + values;
     launch_regroup({weights.scales, weights.offsets, new_scales, new_offsets, n, groups, counts},
-                   scope.stream());
+                   scope.device(), scope.stream());
     weights.scales = new_scales, weights.offsets = new_offsets;
   }
-  multiply(y, x, weights, {weights.group_size, scales.scalar_type()}, scope);
+  multiply(y, x, weights, {weights.group_size, scales.scalar_type()}, staging);
   return y;
 }
 

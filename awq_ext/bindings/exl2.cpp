@@ -45,7 +45,8 @@ void exl2_gemm(const Tensor& x, const Tensor& q_weight, const Tensor& q_scale, c
                      n,
                      checked_extent("R", q_weight.size(0)),
                      checked_extent("groups", q_scale.size(0))};
-  multiply(out, gathered(x, sources, scope), weights, {int(group_size), ScalarType::Half, int(bits)}, scope);
+  multiply(out, gathered(x, sources, scope), weights, {int(group_size), ScalarType::Half, int(bits)},
+           staging);
 }
 
 }  // namespace

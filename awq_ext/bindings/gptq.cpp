@@ -36,7 +36,7 @@ void gptq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, con
                      k,
                      n,
                      size};
-  multiply(out, sources ? gathered(x, *sources, scope) : x, weights, {size, scales.scalar_type()}, scope);
+  multiply(out, sources ? gathered(x, *sources, scope) : x, weights, {size, scales.scalar_type()}, staging);
 }
 
 }  // namespace

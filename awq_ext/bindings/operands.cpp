@@ -63,16 +63,4 @@ Tensor gathered(const Tensor& x, const Tensor& sources, const DeviceScope& scope
   return result;
 }
 
-Destination::Destination(const Tensor& y, const Tensor& x, const DeviceScope& scope) : y_(y) {
-  const int64_t n = y.size(1);
-  if (n % 8 != 0 || !y.is_contiguous() || !is_aligned(y.data_ptr()) || may_overlap(y, x))
-    stand_in_ = scope.empty({y.size(0), round_up<int64_t>(n, 8)}, y.scalar_type());
-}
-
-void Destination::deliver() const {
-  if (!stand_in_) return;
-  Tensor to = y_, from = *stand_in_;
-  torch::stable::copy_(to, torch::stable::narrow(from, 1, 0, y_.size(1)));
-}
-
 }  // namespace awq

@@ -1,8 +1,6 @@
 // What the ops of every layout do with their operands. The checks follow kernels_py/_ops/matmul.py.
 #pragma once
 
-#include <optional>
-
 #include "bindings/arguments.h"
 #include "bindings/blas.h"
 #include "bindings/planner.h"
@@ -26,19 +24,6 @@ Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope);
 // x[:, sources], with zeros for the sources that are no column of x.
 Tensor gathered(const Tensor& x, const Tensor& sources, const DeviceScope& scope);
 
-// Where the kernels write: `y` itself if they can, and otherwise a stand-in that `deliver` copies to it.
-class Destination {
- public:
-  Destination(const Tensor& y, const Tensor& x, const DeviceScope& scope);
-
-  void* data() const { return (stand_in_ ? *stand_in_ : y_).data_ptr(); }
-  void deliver() const;
-
- private:
-  const Tensor& y_;
-  std::optional<Tensor> stand_in_;
-};
-
 // What the planner must know of W beyond its size.
 struct Quantization {
   int group_size;
@@ -49,7 +34,8 @@ struct Quantization {
 // y = x @ W, for checked operands and a y that is not empty.
 template <class Layout>
 void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Quantization& quantization,
-              const DeviceScope& scope, int experts = 0) {
+              Staging& staging, int experts = 0) {
+  const DeviceScope& scope = staging.scope();
   const Problem problem{int(y.size(0)),
                         weights.k,
                         round_up(weights.n, 8),
@@ -62,22 +48,20 @@ void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Qua
                         experts};
   const Plan plan = plan_for(problem, scope.device());
   const Tensor rows = with_aligned_rows(x, scope);
-  const Destination destination(y, rows, scope);
-  Buffers buffers{rows.data_ptr(), rows.stride(0), destination.data(), nullptr};
-  std::optional<Tensor> workspace;
-  if (const int64_t floats = plan.workspace_floats(problem)) {
-    workspace = scope.empty({floats}, ScalarType::Float);
-    buffers.workspace = static_cast<float*>(workspace->data_ptr());
-  }
+  const bool is_usable =
+      !problem.n_is_padded && y.is_contiguous() && is_aligned(y.data_ptr()) && !may_overlap(y, rows);
+  const Buffers buffers{rows.data_ptr(), rows.stride(0),
+                        is_usable ? y.data_ptr() : staging.blank_rows(y, problem.n),
+                        staging.scratch<float>(plan.workspace_floats(problem))};
   if (plan.tile().loop == MainLoop::kBlas) {
     multiply_by_blas(problem, plan, buffers, scope, [&](const DenseColumns& dense) {
       launch_dequantize<typename ExpertTraits<Layout>::Matrix>(weights, problem.scale_dtype, dense,
-                                                               scope.stream());
+                                                               scope.device(), scope.stream());
     });
   } else {
     launch_matmul<Layout>({problem, plan, weights, buffers}, scope.device(), scope.stream());
   }
-  destination.deliver();
+  staging.deliver();
 }
 
 }  // namespace awq

@@ -49,13 +49,19 @@ Tensor Staging::input(const Tensor& tensor, bool is_usable) {
              : copy_of(tensor);
 }
 
+void* Staging::blank_rows(const Tensor& matrix, int64_t width) {
+  Tensor rows = scope_.empty({matrix.size(0), width}, matrix.scalar_type());
+  return deliveries_.emplace_back(matrix, torch::stable::narrow(rows, 1, 0, matrix.size(1)))
+      .second.data_ptr();
+}
+
 void Staging::deliver() {
   for (auto& [to, from] : deliveries_) torch::stable::copy_(to, from);
 }
 
 Tensor Staging::copy_of(const Tensor& tensor) {
   Tensor copy = scope_.empty(tensor.sizes(), tensor.scalar_type());
-  return copies_.emplace_back(torch::stable::copy_(copy, tensor));
+  return temporaries_.emplace_back(torch::stable::copy_(copy, tensor));
 }
 
 }  // namespace awq

@@ -22,16 +22,29 @@ inline bool has_dense_rows(const Tensor& tensor) {
   return tensor.size(last) <= 1 || tensor.stride(last) == 1;
 }
 
-// For one call. It keeps its copies alive; they are contiguous and aligned. Stage outputs before inputs.
+// For one call. It keeps its temporaries alive; they are contiguous and aligned. Stage outputs before inputs.
 class Staging {
  public:
   explicit Staging(const DeviceScope& scope) : scope_(scope) {}
+
+  const DeviceScope& scope() const { return scope_; }
 
   // The tensor if it is usable, and otherwise a copy that `deliver` writes back.
   Tensor output(const Tensor& tensor, bool is_usable);
   // The tensor if it is usable and lies apart from the outputs, and otherwise a copy.
   Tensor input(const Tensor& tensor, bool is_usable);
+  // For a matrix that is overwritten whole: as many rows of `width` elements, whose first ones it is
+  // delivered.
+  void* blank_rows(const Tensor& matrix, int64_t width);
   void deliver();
+
+  // Null for no elements.
+  template <class T>
+  T* scratch(int64_t count) {
+    if (count == 0) return nullptr;
+    return static_cast<T*>(
+        temporaries_.emplace_back(scope_.empty({count * int64_t{sizeof(T)}}, ScalarType::Byte)).data_ptr());
+  }
 
   template <class T>
   T* contiguous_output(const Tensor& tensor) {
@@ -54,7 +67,7 @@ class Staging {
   Tensor copy_of(const Tensor& tensor);
 
   const DeviceScope& scope_;
-  std::vector<Tensor> copies_, written_in_place_;
+  std::vector<Tensor> temporaries_, written_in_place_;
   std::vector<std::pair<Tensor, Tensor>> deliveries_;  // to, from
 };
 

@@ -5,6 +5,6 @@
 namespace awq {
 
 template void launch_main_loop<MainLoop::kSimt>(const Matmul<AwqGemm>&, const Device&, Stream);
-template void launch_dequantize(const AwqGemm&, DType, const DenseColumns&, Stream);
+template void launch_dequantize(const AwqGemm&, DType, const DenseColumns&, const Device&, Stream);
 
 }  // namespace awq

@@ -5,6 +5,6 @@
 namespace awq {
 
 template void launch_main_loop<MainLoop::kSimt>(const Matmul<AwqGemvFast>&, const Device&, Stream);
-template void launch_dequantize(const AwqGemvFast&, DType, const DenseColumns&, Stream);
+template void launch_dequantize(const AwqGemvFast&, DType, const DenseColumns&, const Device&, Stream);
 
 }  // namespace awq

@@ -5,6 +5,6 @@
 namespace awq {
 
 template void launch_main_loop<MainLoop::kSimt>(const Matmul<AwqGemv>&, const Device&, Stream);
-template void launch_dequantize(const AwqGemv&, DType, const DenseColumns&, Stream);
+template void launch_dequantize(const AwqGemv&, DType, const DenseColumns&, const Device&, Stream);
 
 }  // namespace awq

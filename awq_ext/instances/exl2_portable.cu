@@ -5,6 +5,6 @@
 namespace awq {
 
 template void launch_main_loop<MainLoop::kSimt>(const Matmul<Exl2>&, const Device&, Stream);
-template void launch_dequantize(const Exl2&, DType, const DenseColumns&, Stream);
+template void launch_dequantize(const Exl2&, DType, const DenseColumns&, const Device&, Stream);
 
 }  // namespace awq

@@ -5,6 +5,6 @@
 namespace awq {
 
 template void launch_main_loop<MainLoop::kSimt>(const Matmul<Gptq>&, const Device&, Stream);
-template void launch_dequantize(const Gptq&, DType, const DenseColumns&, Stream);
+template void launch_dequantize(const Gptq&, DType, const DenseColumns&, const Device&, Stream);
 
 }  // namespace awq

@@ -1,7 +1,7 @@
 // Any layout to a dense matrix: the exact product, rounded once.
 #pragma once
 
-#include "core/check.cuh"
+#include "core/launch.cuh"
 #include "layouts/column_reader.cuh"
 #include "matmul/matmul.h"
 
@@ -25,13 +25,13 @@ __global__ __launch_bounds__(kDequantizeThreads) void dequantize_kernel(
 }
 
 template <class Layout>
-void launch_dequantize(const Layout& weights, DType scale_dtype, const DenseColumns& dense, Stream stream) {
+void launch_dequantize(const Layout& weights, DType scale_dtype, const DenseColumns& dense,
+                       const Device& device, Stream stream) {
   const int blocks = ceil_div(dense.count / 8, kDequantizeThreads) * ceil_div(weights.k, kChunkDepth);
   with_matmul_types<Layout::kFormat != Format::kExl2>(dense.dtype, scale_dtype, [&](auto value, auto scale) {
-    dequantize_kernel<Layout, decltype(value), decltype(scale)>
-        <<<blocks, kDequantizeThreads, 0, stream>>>(weights, dense);
+    launch<dequantize_kernel<Layout, decltype(value), decltype(scale)>>({dim3(blocks), kDequantizeThreads},
+                                                                        device, stream, weights, dense);
   });
-  check_cuda(cudaGetLastError(), "launch dequantize");
 }
 
 }  // namespace awq

@@ -21,25 +21,22 @@ void launch_planned(const Plan& plan, int threads, const Device& device, Stream 
 template <MainLoop kLoop>
 struct Launcher;
 
-template <MainLoop kLoop, class Layout, int kTileIndex = 0>
-void launch_tile(const Matmul<Layout>& matmul, const Device& device, Stream stream) {
-  if constexpr (kTileIndex == kTileCount) {
-    throw std::logic_error("the plan's tile belongs to another main loop");
-  } else if (matmul.plan.tile_index != kTileIndex) {
-    launch_tile<kLoop, Layout, kTileIndex + 1>(matmul, device, stream);
-  } else if constexpr (kTiles[kTileIndex].loop == kLoop && kTiles[kTileIndex].suits(Layout::kFormat) &&
-                       (kTiles[kTileIndex].can_route() || !ExpertTraits<Layout>::kRouted)) {
-    const Problem& p = matmul.problem;
-    with_matmul_types<Layout::kFormat != Format::kExl2>(p.dtype, p.scale_dtype, [&](auto value, auto scale) {
-      Launcher<kLoop>::template launch<Config<Layout, decltype(value), decltype(scale), kTileIndex>>(
-          matmul, device, stream);
-    });
-  }
-}
-
-template <MainLoop kLoop, class Layout>
+template <MainLoop kLoop, class Layout, int kTileIndex>
 void launch_main_loop(const Matmul<Layout>& matmul, const Device& device, Stream stream) {
-  launch_tile<kLoop>(matmul, device, stream);
+  if constexpr (kTileIndex == kTileCount) {
+    throw std::logic_error("the plan's tile is not compiled for this main loop and layout");
+  } else {
+    if constexpr (kTiles[kTileIndex].is_compiled_for(kLoop, Layout::kFormat, ExpertTraits<Layout>::kRouted)) {
+      const Problem& p = matmul.problem;
+      const auto launch_with = [&](auto value, auto scale) {
+        using C = Config<Layout, decltype(value), decltype(scale), kTileIndex>;
+        Launcher<kLoop>::template launch<C>(matmul, device, stream);
+      };
+      if (matmul.plan.tile_index == kTileIndex)
+        return with_matmul_types<Layout::kFormat != Format::kExl2>(p.dtype, p.scale_dtype, launch_with);
+    }
+    launch_main_loop<kLoop, Layout, kTileIndex + 1>(matmul, device, stream);
+  }
 }
 
 }  // namespace awq

@@ -67,8 +67,9 @@ struct Matmul {
   Buffers buffers;
 };
 
-// Defined in launch.cuh, and compiled once for each layout and main loop under instances/.
-template <MainLoop kLoop, class Layout>
+// Defined in launch.cuh, and compiled once for each layout and main loop under instances/. It looks for
+// the plan's tile from kTileIndex on.
+template <MainLoop kLoop, class Layout, int kTileIndex = 0>
 void launch_main_loop(const Matmul<Layout>& matmul, const Device& device, Stream stream);
 
 void launch_sum_splits(const Problem& problem, const Plan& plan, const Buffers& buffers, const Device& device,
@@ -111,6 +112,7 @@ struct DenseColumns {
 };
 
 template <class Layout>
-void launch_dequantize(const Layout& weights, DType scale_dtype, const DenseColumns& dense, Stream stream);
+void launch_dequantize(const Layout& weights, DType scale_dtype, const DenseColumns& dense,
+                       const Device& device, Stream stream);
 
 }  // namespace awq

@@ -124,9 +124,7 @@ std::vector<Plan> plans_on(MainLoop loop, const Problem& p, const Device& device
   if (loop == MainLoop::kBlas) return {plan_on_blas(p)};
   std::vector<Plan> plans;
   for (int tile = 0; tile < kTileCount; ++tile) {
-    if (kTiles[tile].loop != loop || !kTiles[tile].suits(p.format) ||
-        (p.experts && !kTiles[tile].can_route()))
-      continue;
+    if (!kTiles[tile].is_compiled_for(loop, p.format, p.experts > 0)) continue;
     for (int splits = 1; splits <= std::min(kMaxSplits, ceil_div(p.k, kStageDepth)); ++splits) {
       for (const Split split : ways_to_split(p, device, kTiles[tile], splits)) {
         if (const auto plan = make_plan(p, device, tile, split)) plans.push_back(*plan);

@@ -33,7 +33,6 @@ struct Tile {
   constexpr bool is_short_of_registers(Format format) const {
     return loop == MainLoop::kMma && tokens >= 64 && (format == Format::kAwqGemv || format == Format::kExl2);
   }
-  constexpr bool suits(Format format) const { return !is_short_of_registers(format) || tokens < 128; }
   constexpr int most_blocks(Format format) const { return blocks_per_sm - is_short_of_registers(format); }
 
   // Whether it is also compiled for the grouped product. There, wgmma's 16 x 128 was never the fastest.
@@ -42,6 +41,10 @@ struct Tile {
     if (paired) return false;
     return tokens == kMostRoutedTokens ||
            (tokens == kExpertBlock && (loop == MainLoop::kMma || columns == 256));
+  }
+
+  constexpr bool is_compiled_for(MainLoop wanted, Format format, bool is_routed) const {
+    return loop == wanted && (!is_short_of_registers(format) || tokens < 128) && (!is_routed || can_route());
   }
 
   // Whether its splits may meet in a workspace on a card that has clusters. A cluster cannot span two GPCs,

@@ -1,6 +1,6 @@
 #include "ops/read_floor.h"
 
-#include "core/check.cuh"
+#include "core/launch.cuh"
 
 namespace awq {
 namespace {
@@ -23,10 +23,10 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void read_floor_kernel(cons
 
 }  // namespace
 
-void launch_read_floor(const void* data, int64_t vectors, uint32_t* sink, int sms, Stream stream) {
-  read_floor_kernel<<<sms * kBlocksPerSm, kThreads, 0, stream>>>(static_cast<const uint4*>(data), vectors,
-                                                                 sink);
-  check_cuda(cudaGetLastError(), "launch the read");
+void launch_read_floor(const void* data, int64_t vectors, uint32_t* sink, const Device& device,
+                       Stream stream) {
+  launch<read_floor_kernel>({dim3(device.sms * kBlocksPerSm), kThreads}, device, stream,
+                            static_cast<const uint4*>(data), vectors, sink);
 }
 
 }  // namespace awq

@@ -1,6 +1,6 @@
 #include "ops/regroup.h"
 
-#include "core/check.cuh"
+#include "core/launch.cuh"
 
 namespace awq {
 namespace {
@@ -31,9 +31,8 @@ __global__ __launch_bounds__(kThreads) void regroup_kernel(const __grid_constant
 
 }  // namespace
 
-void launch_regroup(const Regroup& regroup, Stream stream) {
-  regroup_kernel<<<regroup.new_groups, kThreads, 0, stream>>>(regroup);
-  check_cuda(cudaGetLastError(), "launch the recovery of the group size");
+void launch_regroup(const Regroup& regroup, const Device& device, Stream stream) {
+  launch<regroup_kernel>({dim3(regroup.new_groups), kThreads}, device, stream, regroup);
 }
 
 }  // namespace awq

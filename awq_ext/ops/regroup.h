@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/common.h"
+#include "core/device.h"
 
 namespace awq {
 
@@ -20,6 +21,6 @@ struct Regroup {
   GroupCounts possible;
 };
 
-void launch_regroup(const Regroup& regroup, Stream stream);
+void launch_regroup(const Regroup& regroup, const Device& device, Stream stream);
 
 }  // namespace awq

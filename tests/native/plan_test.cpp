@@ -62,7 +62,8 @@ void check_valid(const Plan& plan, const Problem& p, const Device& card) {
   if (tile.loop == MainLoop::kBlas) return check_blas(plan, p, card);
   (p.experts ? check_grouped_grid : check_dense_grid)(plan, p, card);
   EXPECT(plan.splits >= 1 && plan.splits <= ceil_div(p.k, kStageDepth));
-  EXPECT(tile.suits(p.format) && plan.blocks_per_sm <= tile.most_blocks(p.format));
+  EXPECT(tile.is_compiled_for(tile.loop, p.format, p.experts > 0) &&
+         plan.blocks_per_sm <= tile.most_blocks(p.format));
   EXPECT(!plan.cluster || (card.arch >= 90 && plan.cluster <= 8 && plan.splits % plan.cluster == 0));
   EXPECT(tile.paired ? plan.cluster >= 1 : plan.cluster != 1);
   EXPECT(plan.planes() == 1 || tile.loop != MainLoop::kWgmma || (tile.can_outgrow_cluster() && !p.experts));

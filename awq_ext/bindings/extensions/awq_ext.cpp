@@ -12,7 +12,7 @@ PyObject* read_floor(PyObject* arguments) {
   if (!PyArg_ParseTuple(arguments, "iKKK", &index, &data, &bytes, &sink)) return nullptr;
   const DeviceScope scope(index);
   launch_read_floor(reinterpret_cast<const void*>(data), bytes / 16, reinterpret_cast<uint32_t*>(sink),
-                    scope.device().sms, scope.stream());
+                    scope.device(), scope.stream());
   return Py_BuildValue("");
 }
 
