@@ -110,6 +110,13 @@ const char* obstacle_to_blas(const Problem& p, const Device& device) {
   return p.k > kMaxTensorCoreDepth ? kTooDeep : nullptr;
 }
 
+// Every loop but simt may round the weights to x's type. The error promised for 4,096 outputs in bfloat16 has
+// room for an average rounding alone, and few different weights do not average out.
+bool needs_unrounded_weights(const Problem& p) {
+  const int64_t different = int64_t{p.n} * ceil_div(p.k, p.group_size) * std::min(p.group_size, 1 << p.bits);
+  return p.dtype == DType::kBFloat16 && int64_t{p.m} * p.n >= 4096 && different < 2048;
+}
+
 Plan plan_on_blas(const Problem& p) {
   static_assert(kTiles[kTileCount - 1].loop == MainLoop::kBlas);
   Plan plan;
@@ -164,6 +171,7 @@ std::vector<Plan> candidate_plans(const Problem& p, const Device& device, std::o
                                   reason);
     return plans_on(*loop, p, device);
   }
+  if (needs_unrounded_weights(p)) return plans_on(MainLoop::kSimt, p, device);
   const MainLoop fastest = *std::find_if(std::begin(kFastestFirst), std::end(kFastestFirst),
                                          [&](MainLoop each) { return !obstacle(each, p, device); });
   std::vector<Plan> plans = plans_on(fastest, p, device);

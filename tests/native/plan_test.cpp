@@ -20,6 +20,9 @@ namespace {
 // kSimt stands for both portable loops.
 MainLoop expected_loop(const Problem& p, const Device& card) {
   if (card.arch == 0) return MainLoop::kSimt;
+  // Of the layers in main(), only those of 8 columns can have fewer than 2,048 different weights.
+  const bool has_few_weights = p.n == 8 && (p.bits < 8 || p.k == 1);
+  if (has_few_weights && p.dtype == DType::kBFloat16 && p.m >= 512) return MainLoop::kSimt;
   if ((p.group_size % 32 && p.group_size != p.k) || (p.dtype == DType::kBFloat16 && card.arch == 75))
     return MainLoop::kSimt;
   if (p.format == Format::kAwqGemv && p.k % 32) return MainLoop::kSimt;
