@@ -1,12 +1,21 @@
 """Argument checks. awq_ext/bindings/arguments.h words the same messages for CUDA tensors."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NoReturn
 
 import torch
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES_AND_FP32 = (*FLOAT_DTYPES, torch.float32)
+
+
+class Limit(IntEnum):
+    """The largest sizes, as powers of two."""
+
+    DEPTH = 20  # the longest sum of products that is tested to keep the promised accuracy
+    WIDTH = 24  # for what one block may have to walk through
+    ROWS = 30  # keeps every index and its padding within an int; offsets are 64-bit
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -25,6 +34,24 @@ def expect_dtype(name: str, tensor: torch.Tensor, allowed: Sequence[torch.dtype]
 def expect_shape(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
     if list(tensor.shape) != list(shape):
         reject(name, f"shape {list(shape)}", list(tensor.shape))
+
+
+def expect_size(name: str, size: int, limit: Limit) -> None:
+    """A symbolic size is left for the call itself to check."""
+    if isinstance(size, int) and size > 1 << limit:
+        reject(name, f"at most 2^{limit.value}", size)
+
+
+def expect_matrix_size(k: int, n: int) -> None:
+    expect_size("K", k, Limit.DEPTH)
+    expect_size("N", n, Limit.WIDTH)
+
+
+def expect_writable(name: str, tensor: torch.Tensor) -> None:
+    strides = tensor.stride()
+    is_expanded = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, strides, strict=True))
+    if is_expanded and tensor.numel() > 0:
+        reject(name, "an output whose elements do not share memory", f"strides {list(strides)}")
 
 
 def expect_same_device(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:

@@ -85,9 +85,20 @@ void expect_indices(const char* name, const Tensor& tensor, int64_t least) {
     reject(name, "at least " + std::to_string(least) + " elements", std::to_string(tensor.size(0)));
 }
 
-int checked_extent(const char* name, int64_t extent) {
-  if (extent > kMaxExtent) reject(name, "at most 2^30", std::to_string(extent));
-  return int(extent);
+void expect_writable(std::initializer_list<Named> outputs) {
+  for (const auto& [name, tensor] : outputs) {
+    const Sizes sizes = tensor.sizes(), strides = tensor.strides();
+    for (size_t axis = 0; axis < sizes.size(); ++axis) {
+      if (strides[axis] == 0 && sizes[axis] > 1 && tensor.numel() > 0)
+        reject(name, "an output whose elements do not share memory", "strides " + to_string(strides));
+    }
+  }
+}
+
+int checked_size(const char* name, int64_t size, Limit limit) {
+  if (size > int64_t{1} << int(limit))
+    reject(name, "at most 2^" + std::to_string(int(limit)), std::to_string(size));
+  return int(size);
 }
 
 }  // namespace awq

@@ -9,8 +9,8 @@
 
 namespace awq {
 
-// Keeps every index and its padding within an int. Offsets are 64-bit.
-inline constexpr int64_t kMaxExtent = 1 << 30;
+// The largest sizes, as powers of two. kernels_py/_arguments.py has the same, and the reasons.
+enum class Limit { kDepth = 20, kWidth = 24, kRows = 30 };
 
 struct Named {
   const char* name;
@@ -31,7 +31,9 @@ void expect_same_device(const char* name, const Tensor& tensor, const char* othe
 void expect_on_device_of(const char* other_name, const Tensor& other, std::initializer_list<Named> tensors);
 // A vector of int32.
 void expect_indices(const char* name, const Tensor& tensor, int64_t least = 0);
-int checked_extent(const char* name, int64_t extent);
+// Refuses an expanded output.
+void expect_writable(std::initializer_list<Named> outputs);
+int checked_size(const char* name, int64_t size, Limit limit);
 
 inline DType engine_dtype(ScalarType dtype) {
   if (dtype == ScalarType::Float) return DType::kFloat32;

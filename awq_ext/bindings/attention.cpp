@@ -26,7 +26,7 @@ struct Query {
       reject("q", "a head size that is a multiple of 4 from 4 to 256", std::to_string(head_size()));
     check_optional("lengths", lengths, ScalarType::Int, batch());
     check_optional("alibi_slopes", slopes, ScalarType::Float, heads());
-    checked_extent("B * H", batch() * heads());
+    checked_size("B * H", batch() * heads(), Limit::kWidth);
   }
 
   void check_optional(const char* name, const std::optional<Tensor>& tensor, ScalarType dtype,
@@ -43,7 +43,7 @@ struct Query {
     if (cache.size(1) == 0 || heads() % cache.size(1) != 0)
       reject(name, "a number of heads that divides H = " + std::to_string(heads()),
              std::to_string(cache.size(1)));
-    checked_extent("T", cache.size(2));
+    checked_size("T", cache.size(2), Limit::kWidth);
   }
 };
 
@@ -128,6 +128,7 @@ Tensor single_query_attention(const Tensor& q, const Tensor& k, const Tensor& v,
   if (!lengths && (timestep < 0 || timestep > INT_MAX))
     reject("timestep", "0 to 2^31 - 1", std::to_string(timestep));
   check_rotation(rotary_size, rotary_base, query.head_size());
+  expect_writable({{"k_cache", k_cache}, {"v_cache", v_cache}});
 
   const DeviceScope scope(q.get_device_index());
   Tensor out = scope.empty(q.sizes(), q.scalar_type());

@@ -32,10 +32,9 @@ class PackedWeights {
     const int64_t scale_sizes[] = {experts, groups, 8 * words}, zero_sizes[] = {experts, groups, words};
     expect_shape("scales", scales, {scale_sizes + 3 - rank, rank});
     expect_shape("qzeros", qzeros, {zero_sizes + 3 - rank, rank});
-    checked_extent(rank == 3 ? "E * K" : "K", std::max<int64_t>(experts, 1) * k);
-    experts_ = int(experts);
-    k_ = int(k);
-    n_ = checked_extent("N", 8 * words);
+    k_ = checked_size("K", k, Limit::kDepth);
+    n_ = checked_size("N", 8 * words, Limit::kWidth);
+    experts_ = checked_size("E * K", experts * k, Limit::kRows) / k_;
     group_size_ = int(k / groups);
   }
 
@@ -112,9 +111,9 @@ Tensor awq_grouped_gemm(const Tensor& x, const Tensor& qweight, const Tensor& sc
   expect_indices("sorted_token_ids", sorted_slots);
   expect_indices("expert_ids", block_experts);
   expect_tensor("num_tokens_post_padded", count, ScalarType::Int, {1});
-  const int64_t slots = slot_weights.numel(), top = slot_weights.size(1);
-  const int places =
-      checked_extent("padded slots", kExpertBlock * most_expert_blocks(slots, weights.experts()));
+  const int64_t slots = checked_size("T * k", slot_weights.numel(), Limit::kWidth),
+                top = slot_weights.size(1);
+  const int64_t places = kExpertBlock * most_expert_blocks(slots, weights.experts());
 
   const DeviceScope scope(x.get_device_index());
   Tensor y = scope.empty({x.size(0), top, weights.n()}, x.scalar_type());

@@ -11,7 +11,8 @@ Tensor awq_gemv(const Tensor& x, const Tensor& qweight, const Tensor& scales, co
   check_packed(qweight, ScalarType::Int, scales, qzeros);
   if (qweight.dim() != 2 || qweight.size(1) == 0)
     reject("qweight", "shape [N, K/8] with K > 0", to_string(qweight.sizes()));
-  const int k = checked_extent("K", 8 * qweight.size(1)), n = checked_extent("N", qweight.size(0));
+  const int k = checked_size("K", 8 * qweight.size(1), Limit::kDepth);
+  const int n = checked_size("N", qweight.size(0), Limit::kWidth);
   check_divisor(group_size, k);
   const int size = int(group_size), padded = padded_groups(k, size);
   expect_shape("scales", scales, {n, padded});

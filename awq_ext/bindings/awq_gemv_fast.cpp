@@ -16,7 +16,7 @@ constexpr int kAmpere = 80;
 // Of those that a checkpoint can have, the ones that pad to as many rows as `scales` has.
 GroupCounts possible_counts(int k, const Tensor& scales) {
   constexpr int kMostPadding = 31;
-  const int rows = scales.dim() == 2 ? checked_extent("scales", scales.size(0)) : 0;
+  const int rows = scales.dim() == 2 && scales.size(0) <= k ? int(scales.size(0)) : 0;
   GroupCounts possible;
   for (int groups = std::max(1, rows - kMostPadding); groups <= rows; ++groups) {
     const int size = k / groups;
@@ -34,7 +34,8 @@ Tensor awq_gemv_fast(const Tensor& x, const Tensor& qweight, const Tensor& scale
   check_packed(qweight, ScalarType::Short, scales, qzeros, true);
   if (qweight.dim() != 2 || qweight.size(1) == 0 || qweight.size(1) % 64 != 0)
     reject("qweight", "shape [N/4, K] with K a positive multiple of 64", to_string(qweight.sizes()));
-  const int k = checked_extent("K", qweight.size(1)), n = checked_extent("N", 4 * qweight.size(0));
+  const int k = checked_size("K", qweight.size(1), Limit::kDepth);
+  const int n = checked_size("N", 4 * qweight.size(0), Limit::kWidth);
   if (group_size) check_divisor(*group_size, k);
   const GroupCounts counts = group_size ? GroupCounts{{int(k / *group_size)}, 1} : possible_counts(k, scales);
   const int padded = padded_groups(k, k / counts.rising[0]);

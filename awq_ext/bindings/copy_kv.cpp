@@ -25,15 +25,22 @@ void copy_kv(const Tensor& keys, const Tensor& values, const Tensor& keys_out, c
     expect_dtype("keys_out", keys_out, {keys.scalar_type(), ScalarType::Byte});
   }
   expect_dtype("values_out", values_out, {keys_out.scalar_type()});
+  checked_size("B * Hkv", keys.size(0) * keys.size(1), Limit::kWidth);
+  checked_size("T", keys.size(2), Limit::kWidth);
+  checked_size("D", keys.size(3), Limit::kWidth);
+  expect_writable({{"keys_out", keys_out}, {"values_out", values_out}});
   if (keys.numel() == 0) return;
 
   const DeviceScope scope(keys.get_device_index());
   Staging staging(scope);
   const auto output = [&](const Tensor& t) { return view_of(staging.output(t, has_dense_rows(t))); };
   const auto input = [&](const Tensor& t) { return view_of(staging.input(t, has_dense_rows(t))); };
-  const KvCopy copy{{output(keys_out), output(values_out)}, {input(keys), input(values)},
-                    checked_extent("B", keys.size(0)),      checked_extent("Hkv", keys.size(1)),
-                    checked_extent("T", keys.size(2)),      checked_extent("D", keys.size(3))};
+  const KvCopy copy{{output(keys_out), output(values_out)},
+                    {input(keys), input(values)},
+                    int(keys.size(0)),
+                    int(keys.size(1)),
+                    int(keys.size(2)),
+                    int(keys.size(3))};
   launch_copy_kv(copy, engine_dtype(keys.scalar_type()), engine_dtype(keys_out.scalar_type()), scope.device(),
                  scope.stream());
   staging.deliver();

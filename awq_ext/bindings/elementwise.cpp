@@ -1,6 +1,9 @@
 // The CUDA side of kernels_py/_ops/norm.py, activation.py and rotary.py.
 #include "ops/elementwise.h"
 
+#include <functional>
+#include <numeric>
+
 #include "bindings/arguments.h"
 #include "bindings/staging.h"
 
@@ -9,6 +12,11 @@ namespace {
 
 int last_axis(const Tensor& tensor) { return int(tensor.dim()) - 1; }
 int64_t width_of(const Tensor& tensor) { return tensor.size(last_axis(tensor)); }
+
+int64_t count_rows(const Tensor& tensor) {
+  const Sizes sizes = tensor.sizes();
+  return std::accumulate(sizes.begin(), sizes.end() - 1, int64_t{1}, std::multiplies<>());
+}
 
 // The leading axes as one.
 std::optional<Rows> as_rows(const Tensor& tensor) {
@@ -23,8 +31,10 @@ void rms_norm(const Tensor& x, const Tensor& weight, double eps, const Tensor& o
   if (x.dim() == 0) reject("x", "shape [..., C]", "[]");
   expect_tensor("weight", weight, x.scalar_type(), {width_of(x)});
   expect_tensor("out", out, x.scalar_type(), x.sizes());
+  const int width = checked_size("C", width_of(x), Limit::kWidth);
+  const int rows = checked_size("rows", count_rows(x), Limit::kRows);
+  expect_writable({{"out", out}});
   if (x.numel() == 0) return;
-  const int width = checked_extent("C", width_of(x)), rows = checked_extent("rows", x.numel() / width);
 
   const DType dtype = engine_dtype(x.scalar_type());
   const int vector = 16 / element_bytes(dtype);
@@ -50,8 +60,10 @@ void silu_and_mul(const Tensor& x, const Tensor& out) {
   std::vector<int64_t> sizes = x.sizes().vec();
   sizes.back() /= 2;
   expect_tensor("out", out, x.scalar_type(), sizes);
+  const int width = checked_size("d", sizes.back(), Limit::kWidth);
+  const int rows = checked_size("rows", count_rows(x), Limit::kRows);
+  expect_writable({{"out", out}});
   if (x.numel() == 0) return;
-  const int width = checked_extent("d", sizes.back()), rows = checked_extent("rows", out.numel() / width);
 
   const DeviceScope scope(x.get_device_index());
   Staging staging(scope);
@@ -98,13 +110,15 @@ void rotary_neox(const Tensor& positions, const Tensor& query, const Tensor& key
   if (table.dim() != 2 || table.size(1) % 2 != 0 || table.size(1) > head_size)
     reject("cos_sin_cache", "shape [P, R] with R even and at most " + std::to_string(head_size),
            to_string(table.sizes()));
-  const int tokens = checked_extent("T", positions.numel());
+  const int tokens = checked_size("T", positions.numel(), Limit::kRows);
   const int query_axes = check_heads("query", query, tokens, head_size);
   const int key_axes = check_heads("key", key, tokens, head_size);
+  if (tokens > 0)
+    checked_size("elements of a token", query.numel() / tokens + key.numel() / tokens, Limit::kWidth);
+  expect_writable({{"query", query}, {"key", key}});
   if (query.numel() > 0 && key.numel() > 0 && key.data_ptr() == query.data_ptr())
     reject("key", "memory of its own", "that of query");
   if (table.numel() == 0 || query.numel() + key.numel() == 0) return;
-  checked_extent("elements of a token", (query.numel() + key.numel()) / tokens);
 
   const DeviceScope scope(query.get_device_index());
   Staging staging(scope);

@@ -16,6 +16,9 @@ void check_weights(const Tensor& q_weight, const Tensor& q_scale) {
   if (q_scale.dim() != 2 || q_scale.size(0) == 0 || 8 * q_scale.size(1) != q_weight.size(1))
     reject("q_scale", "shape [groups, " + std::to_string(q_weight.size(1) / 8) + "]",
            to_string(q_scale.sizes()));
+  checked_size("R", q_weight.size(0), Limit::kDepth);
+  checked_size("groups", q_scale.size(0), Limit::kDepth);
+  checked_size("N", q_weight.size(1), Limit::kWidth);
 }
 
 void exl2_gemm(const Tensor& x, const Tensor& q_weight, const Tensor& q_scale, const Tensor& chunks,
@@ -26,7 +29,7 @@ void exl2_gemm(const Tensor& x, const Tensor& q_weight, const Tensor& q_scale, c
   if (chunks.dim() != 2 || chunks.size(0) == 0 || chunks.size(0) % kChunksPerStage != 0 ||
       chunks.size(1) != 4)
     reject("chunks", "shape [C, 4] with C a positive multiple of 4", to_string(chunks.sizes()));
-  const int k = checked_extent("K", kChunkDepth * chunks.size(0)), n = checked_extent("N", q_weight.size(1));
+  const int k = checked_size("K", kChunkDepth * chunks.size(0), Limit::kDepth), n = int(q_weight.size(1));
   expect_shape("sources", sources, {k});
   if (bits < 2 || bits == 7 || bits > 8) reject("bits", "2, 3, 4, 5, 6 or 8", std::to_string(bits));
   if (group_size != kChunkDepth && group_size != kStageDepth)
@@ -43,8 +46,8 @@ void exl2_gemm(const Tensor& x, const Tensor& q_weight, const Tensor& q_scale, c
                      static_cast<const Exl2::Chunk*>(chunks.data_ptr()),
                      k,
                      n,
-                     checked_extent("R", q_weight.size(0)),
-                     checked_extent("groups", q_scale.size(0))};
+                     int(q_weight.size(0)),
+                     int(q_scale.size(0))};
   multiply(out, gathered(x, sources, scope), weights, {int(group_size), ScalarType::Half, int(bits)},
            staging);
 }

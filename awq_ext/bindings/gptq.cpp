@@ -13,7 +13,8 @@ void gptq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, con
   check_packed(qweight, ScalarType::Int, scales, qzeros);
   if (qweight.dim() != 2 || qweight.size(0) == 0 || qweight.size(1) % 8 != 0)
     reject("qweight", "shape [K/8, N] with K > 0 and N a multiple of 8", to_string(qweight.sizes()));
-  const int k = checked_extent("K", 8 * qweight.size(0)), n = checked_extent("N", qweight.size(1));
+  const int k = checked_size("K", 8 * qweight.size(0), Limit::kDepth);
+  const int n = checked_size("N", qweight.size(1), Limit::kWidth);
   if (group_size <= 0) reject("group_size", "a positive number", std::to_string(group_size));
   const int size = int(std::min<int64_t>(group_size, k)), groups = ceil_div(k, size);
   expect_shape("scales", scales, {groups, n});

@@ -21,14 +21,15 @@ void check_x(const Tensor& x, const Tensor& qweight, const Tensor& scales) {
 void check_width(const Tensor& x, int64_t k) {
   if (x.dim() != 2 || x.size(1) != k)
     reject("x", "shape [M, " + std::to_string(k) + "]", to_string(x.sizes()));
-  checked_extent("M", x.size(0));
+  checked_size("M", x.size(0), Limit::kRows);
 }
 
 void check_out(const Tensor& out, const Tensor& x, int64_t n) {
   if (x.dim() != 2) reject("x", "shape [M, K]", to_string(x.sizes()));
   expect_same_device("out", out, "x", x);
   expect_dtype("out", out, {x.scalar_type()});
-  expect_shape("out", out, {checked_extent("M", x.size(0)), n});
+  expect_shape("out", out, {checked_size("M", x.size(0), Limit::kRows), n});
+  expect_writable({{"out", out}});
 }
 
 void check_divisor(int64_t group_size, int64_t k) {
@@ -54,7 +55,7 @@ Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope) {
 }
 
 Tensor gathered(const Tensor& x, const Tensor& sources, const DeviceScope& scope) {
-  const int k = checked_extent("K", x.size(1));
+  const int k = checked_size("K", x.size(1), Limit::kDepth);
   const Tensor rows = with_aligned_rows(x, scope);
   Tensor result = scope.empty({x.size(0), sources.size(0)}, x.scalar_type());
   launch_gather({rows.data_ptr(), rows.stride(0), static_cast<const int*>(sources.data_ptr()),

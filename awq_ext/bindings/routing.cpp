@@ -9,11 +9,12 @@ namespace awq {
 namespace {
 
 void topk_softmax(const Tensor& logits, const Tensor& weights, const Tensor& ids, const Tensor& indices) {
-  expect_on_device_of("gating_output", logits,
-                      {{"topk_weights", weights}, {"topk_ids", ids}, {"token_expert_indices", indices}});
+  const std::initializer_list<Named> outputs = {
+      {"topk_weights", weights}, {"topk_ids", ids}, {"token_expert_indices", indices}};
+  expect_on_device_of("gating_output", logits, outputs);
   expect_dtype("gating_output", logits, {ScalarType::Float});
   if (logits.dim() != 2) reject("gating_output", "shape [T, E]", to_string(logits.sizes()));
-  const int tokens = checked_extent("T", logits.size(0)), experts = checked_extent("E", logits.size(1));
+  const int64_t tokens = logits.size(0), experts = logits.size(1);
   expect_dtype("topk_weights", weights, {ScalarType::Float});
   if (weights.dim() != 2 || weights.size(0) != tokens || weights.size(1) > experts) {
     reject("topk_weights",
@@ -22,31 +23,37 @@ void topk_softmax(const Tensor& logits, const Tensor& weights, const Tensor& ids
   }
   expect_tensor("topk_ids", ids, ScalarType::Int, weights.sizes());
   expect_tensor("token_expert_indices", indices, ScalarType::Int, weights.sizes());
-  if (checked_extent("T * k", weights.numel()) == 0) return;
+  checked_size("T * k", weights.numel(), Limit::kWidth);
+  checked_size("k * E", weights.size(1) * experts, Limit::kWidth);
+  expect_writable(outputs);
+  if (weights.numel() == 0) return;
 
   const DeviceScope scope(logits.get_device_index());
   Staging staging(scope);
   launch_topk_softmax({staging.contiguous_output<float>(weights), staging.contiguous_output<int>(ids),
-                       staging.contiguous_output<int>(indices), staging.contiguous<float>(logits), tokens,
-                       experts, int(weights.size(1))},
+                       staging.contiguous_output<int>(indices), staging.contiguous<float>(logits),
+                       int(tokens), int(experts), int(weights.size(1))},
                       scope.device(), scope.stream());
   staging.deliver();
 }
 
 void moe_align(const Tensor& ids, int64_t experts, int64_t block_size, const Tensor& sorted_slots,
                const Tensor& block_experts, const Tensor& count) {
-  expect_on_device_of(
-      "topk_ids", ids,
-      {{"sorted_token_ids", sorted_slots}, {"expert_ids", block_experts}, {"num_tokens_post_pad", count}});
+  const std::initializer_list<Named> outputs = {
+      {"sorted_token_ids", sorted_slots}, {"expert_ids", block_experts}, {"num_tokens_post_pad", count}};
+  expect_on_device_of("topk_ids", ids, outputs);
   expect_dtype("topk_ids", ids, {ScalarType::Int, ScalarType::Long});
   if (experts < 1 || experts > kMaxAlignedExperts)
     reject("num_experts", "1 to " + std::to_string(kMaxAlignedExperts), std::to_string(experts));
   if (block_size < 1) reject("block_size", "1 or more", std::to_string(block_size));
-  const int slots = checked_extent("T * k", ids.numel());
-  const int64_t blocks = most_expert_blocks(slots, experts, checked_extent("block_size", block_size));
-  expect_indices("sorted_token_ids", sorted_slots, checked_extent("padded slots", block_size * blocks));
+  const int slots = checked_size("T * k", ids.numel(), Limit::kWidth);
+  const int64_t blocks =
+      most_expert_blocks(slots, experts, checked_size("block_size", block_size, Limit::kWidth));
+  expect_indices("sorted_token_ids", sorted_slots,
+                 checked_size("padded slots", block_size * blocks, Limit::kRows));
   expect_indices("expert_ids", block_experts, blocks);
   expect_tensor("num_tokens_post_pad", count, ScalarType::Int, {1});
+  expect_writable(outputs);
 
   const DeviceScope scope(ids.get_device_index());
   Staging staging(scope);

@@ -1,8 +1,18 @@
 """The AWQ GEMM layout: eight columns to a word, interleaved."""
 
+import math
+
 import torch
 
-from kernels_py._arguments import count_groups, expect_shape, reject, resolve_group_size
+from kernels_py._arguments import (
+    Limit,
+    count_groups,
+    expect_matrix_size,
+    expect_shape,
+    expect_size,
+    reject,
+    resolve_group_size,
+)
 from kernels_py._formats.common import (
     Packed,
     Slabs,
@@ -25,6 +35,8 @@ def check(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, *, 
     groups = count_groups(scales, k, qweight.dim())
     expect_shape("scales", scales, [*experts, groups, 8 * words])
     expect_shape("qzeros", qzeros, [*experts, groups, words])
+    expect_matrix_size(k, 8 * words)
+    expect_size("E * K", math.prod([*experts, k]), Limit.ROWS)
 
 
 def pack(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> Packed:

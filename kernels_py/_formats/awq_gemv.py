@@ -2,7 +2,7 @@
 
 import torch
 
-from kernels_py._arguments import count_groups, expect_shape, reject, resolve_group_size
+from kernels_py._arguments import count_groups, expect_matrix_size, expect_shape, reject, resolve_group_size
 from kernels_py._formats import padded_groups
 from kernels_py._formats.common import (
     Packed,
@@ -27,7 +27,9 @@ def _check_qweight(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Te
     check_devices_and_dtypes(qweight, scales, qzeros)
     if qweight.dim() != 2 or qweight.shape[1] == 0:
         reject("qweight", "shape [N, K/8] with K > 0", list(qweight.shape))
-    return 8 * qweight.shape[1], qweight.shape[0]
+    k, n = 8 * qweight.shape[1], qweight.shape[0]
+    expect_matrix_size(k, n)
+    return k, n
 
 
 def pack(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> Packed:

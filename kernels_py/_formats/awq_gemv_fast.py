@@ -2,7 +2,14 @@
 
 import torch
 
-from kernels_py._arguments import count_groups, expect_shape, name_of, reject, resolve_group_size
+from kernels_py._arguments import (
+    count_groups,
+    expect_matrix_size,
+    expect_shape,
+    name_of,
+    reject,
+    resolve_group_size,
+)
 from kernels_py._formats import padded_groups
 from kernels_py._formats.common import (
     Packed,
@@ -34,7 +41,9 @@ def check(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, gro
 
 def _check_qweight(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor) -> tuple[int, int]:
     check_devices_and_dtypes(qweight, scales, qzeros, is_fast=True)
-    return read_shape(qweight)
+    k, n = read_shape(qweight)
+    expect_matrix_size(k, n)
+    return k, n
 
 
 def read_shape(qweight: torch.Tensor) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from kernels_py._arguments import expect_dtype, expect_same_device, expect_shape, reject
+from kernels_py._arguments import Limit, expect_dtype, expect_same_device, expect_shape, expect_size, reject
 from kernels_py._formats.common import Slabs, slab_slices, unpack_nibbles, words_of
 
 WIDTHS = (8, 6, 5, 4, 3, 2)
@@ -22,6 +22,9 @@ def check_weights(q_weight: torch.Tensor, q_scale: torch.Tensor) -> None:
         reject("q_weight", "shape [R, N] with R > 0 and N a multiple of 8", list(q_weight.shape))
     if q_scale.dim() != 2 or q_scale.shape[0] == 0 or 8 * q_scale.shape[1] != q_weight.shape[1]:
         reject("q_scale", f"shape [groups, {q_weight.shape[1] // 8}]", list(q_scale.shape))
+    expect_size("R", q_weight.shape[0], Limit.DEPTH)
+    expect_size("groups", q_scale.shape[0], Limit.DEPTH)
+    expect_size("N", q_weight.shape[1], Limit.WIDTH)
 
 
 def check(
@@ -38,6 +41,7 @@ def check(
         expect_dtype(name, table, [torch.int32])
     if chunks.dim() != 2 or chunks.shape[0] == 0 or chunks.shape[0] % STAGE_CHUNKS or chunks.shape[1] != 4:
         reject("chunks", "shape [C, 4] with C a positive multiple of 4", list(chunks.shape))
+    expect_size("K", CHUNK_ROWS * chunks.shape[0], Limit.DEPTH)
     expect_shape("sources", sources, [CHUNK_ROWS * chunks.shape[0]])
     if bits not in WIDTHS:
         reject("bits", WIDTHS_IN_WORDS, bits)

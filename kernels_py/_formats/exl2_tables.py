@@ -6,9 +6,11 @@ import torch
 
 from kernels_py._arguments import (
     FLOAT_DTYPES,
+    Limit,
     expect_dtype,
     expect_present,
     expect_shape,
+    expect_size,
     read_indices,
     read_permutation,
     reject,
@@ -93,6 +95,7 @@ def read_groups(q_groups: torch.Tensor, count: int, words: int, k: int) -> list[
 
 def _read_order(q_perm: torch.Tensor | None, q_invperm: torch.Tensor) -> torch.Tensor:
     expect_present(q_invperm=q_invperm)
+    expect_size("K", q_invperm.numel(), Limit.DEPTH)
     perm = read_permutation("q_invperm", q_invperm, q_invperm.numel()).argsort()
     if q_perm is not None and not torch.equal(read_permutation("q_perm", q_perm, len(perm)), perm):
         reject("q_perm", "the inverse of q_invperm", "another permutation")

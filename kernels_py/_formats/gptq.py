@@ -2,7 +2,7 @@
 
 import torch
 
-from kernels_py._arguments import expect_shape, reject
+from kernels_py._arguments import expect_matrix_size, expect_shape, reject
 from kernels_py._formats.common import (
     Packed,
     Slabs,
@@ -22,6 +22,7 @@ def check(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, gro
     if qweight.dim() != 2 or qweight.shape[0] == 0 or qweight.shape[1] % 8 != 0:
         reject("qweight", "shape [K/8, N] with K > 0 and N a multiple of 8", list(qweight.shape))
     k, n = 8 * qweight.shape[0], qweight.shape[1]
+    expect_matrix_size(k, n)
     if group_size is not None and group_size <= 0:
         reject("group_size", "a positive number", group_size)
     groups = _count_groups(scales) if group_size is None else ceil_div(k, group_size)

@@ -7,6 +7,8 @@ import torch
 from kernels_py._arguments import reject
 from kernels_py._formats.common import ceil_div
 
+MOST_PADDING = 31
+
 
 def padded_count(k: int, group_size: int) -> int:
     multiple = 32 if group_size == 32 else 16 if group_size == 64 else 8
@@ -26,7 +28,7 @@ def expect_divisor(group_size: int, k: int) -> None:
 
 def possible_sizes(k: int, padded: int, is_allowed: Callable[[int], bool]) -> list[int]:
     """The group sizes that give an axis of `padded` entries, largest first."""
-    sizes = [k // groups for groups in range(1, padded + 1) if k % groups == 0]
+    sizes = [k // groups for groups in range(max(1, padded - MOST_PADDING), padded + 1) if k % groups == 0]
     return [size for size in sizes if is_allowed(size) and padded_count(k, size) == padded]
 
 

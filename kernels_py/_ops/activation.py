@@ -1,12 +1,16 @@
 """The gated activation between an MLP's two products."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from kernels_py._arguments import (
     FLOAT_DTYPES_AND_FP32,
+    Limit,
     expect_dtype,
     expect_same_device,
+    expect_size,
     expect_tensor,
     reject,
 )
@@ -20,6 +24,8 @@ def _check(x: Tensor, out: Tensor) -> None:
     if x.dim() == 0 or x.shape[-1] % 2 != 0:
         reject("x", "shape [..., 2 * d]", list(x.shape))
     expect_tensor("out", out, x.dtype, [*x.shape[:-1], x.shape[-1] // 2])
+    expect_size("d", out.shape[-1], Limit.WIDTH)
+    expect_size("rows", math.prod(x.shape[:-1]), Limit.ROWS)
 
 
 @torch.no_grad()

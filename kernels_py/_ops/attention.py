@@ -7,10 +7,12 @@ from torch import Tensor
 
 from kernels_py._arguments import (
     FLOAT_DTYPES_AND_FP32,
+    Limit,
     expect_dtype,
     expect_on_device_of,
     expect_same_device,
     expect_shape,
+    expect_size,
     expect_tensor,
     reject,
 )
@@ -36,6 +38,7 @@ def _check_query(q: Tensor, lengths: Tensor | None, alibi_slopes: Tensor | None)
         if tensor is not None:
             expect_same_device(name, tensor, "q", q)
             expect_tensor(name, tensor, dtype, [count])
+    expect_size("B * H", batch * heads, Limit.WIDTH)
 
 
 def _cache_extent(name: str, cache: Tensor, q: Tensor) -> tuple[int, int]:
@@ -45,6 +48,7 @@ def _cache_extent(name: str, cache: Tensor, q: Tensor) -> tuple[int, int]:
         reject(name, f"shape [{batch}, Hkv, T, {size}]", list(cache.shape))
     if cache.shape[1] == 0 or heads % cache.shape[1] != 0:
         reject(name, f"a number of heads that divides H = {heads}", cache.shape[1])
+    expect_size("T", cache.shape[2], Limit.WIDTH)
     return cache.shape[1], cache.shape[2]
 
 

@@ -5,9 +5,11 @@ from torch import Tensor
 
 from kernels_py._arguments import (
     FLOAT_DTYPES_AND_FP32,
+    Limit,
     expect_dtype,
     expect_on_device_of,
     expect_shape,
+    expect_size,
     reject,
 )
 from kernels_py._formats import fp8
@@ -30,6 +32,9 @@ def _check(keys: Tensor, values: Tensor, keys_out: Tensor, values_out: Tensor) -
         FLOAT_DTYPES_AND_FP32 if keys.dtype == torch.uint8 else [keys.dtype, torch.uint8],
     )
     expect_dtype("values_out", values_out, [keys_out.dtype])
+    batch, heads, length, size = keys.shape
+    for name, extent in ("B * Hkv", batch * heads), ("T", length), ("D", size):
+        expect_size(name, extent, Limit.WIDTH)
 
 
 @torch.no_grad()

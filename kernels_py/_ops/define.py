@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from kernels_py._arguments import expect_writable
 from kernels_py._native import Extension
 
 Result = TypeVar("Result")
@@ -20,12 +21,17 @@ def define(
     schema: str, extension: Extension, check_and_allocate: Callable[..., Result], fill: Callable[..., Result]
 ) -> Callable[..., Result]:
     name, was_absent = schema.partition("(")[0], extension.module is None
+    parameters = torch._C.parse_schema(schema).arguments
+    outputs = {place: each.name for place, each in enumerate(parameters) if each.alias_info}
 
     def plain(*arguments: Any) -> Result:
         if was_absent and _is_for_a_gpu(arguments):
             extension.require()  # it raises, or compiles and registers the CUDA side
             return op(*arguments)
-        return fill(check_and_allocate(*arguments), *arguments)
+        result = check_and_allocate(*arguments)
+        for place, output in outputs.items():
+            expect_writable(output, arguments[place])
+        return fill(result, *arguments)
 
     _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, plain, "CompositeExplicitAutograd")

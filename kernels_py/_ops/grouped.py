@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from kernels_py import _reference
-from kernels_py._arguments import FLOAT_DTYPES, expect_dtype, expect_on_device_of, expect_scales_for, reject
+from kernels_py._arguments import (
+    FLOAT_DTYPES,
+    Limit,
+    expect_dtype,
+    expect_on_device_of,
+    expect_scales_for,
+    expect_size,
+    reject,
+)
 from kernels_py._formats import awq_gemm as gemm
 from kernels_py._native import extensions
 from kernels_py._ops.define import define
@@ -48,6 +56,7 @@ def _output(
     expect_indices("sorted_token_ids", sorted_token_ids)
     expect_indices("expert_ids", expert_ids)
     expect_count("num_tokens_post_padded", num_tokens_post_padded)
+    expect_size("T * k", tokens * top, Limit.WIDTH)
     return x.new_empty(tokens, top, scales.shape[2])
 
 

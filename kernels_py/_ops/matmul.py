@@ -9,10 +9,12 @@ from torch import Tensor
 from kernels_py import _reference
 from kernels_py._arguments import (
     FLOAT_DTYPES,
+    Limit,
     expect_dtype,
     expect_same_device,
     expect_scales_for,
     expect_shape,
+    expect_size,
     expect_width,
     reject,
 )
@@ -36,18 +38,24 @@ def _check_x(x: Tensor, qweight: Tensor, scales: Tensor) -> None:
     expect_scales_for(x, "scales", scales.dtype)
 
 
+def _check_rows(x: Tensor, k: int) -> None:
+    expect_width(x, k)
+    expect_size("M", x.shape[0], Limit.ROWS)
+
+
 def _check_out(out: Tensor, x: Tensor, n: int) -> None:
     if x.dim() != 2:
         reject("x", "shape [M, K]", list(x.shape))
     expect_same_device("out", out, "x", x)
     expect_dtype("out", out, [x.dtype])
+    expect_size("M", x.shape[0], Limit.ROWS)
     expect_shape("out", out, [x.shape[0], n])
 
 
 def _gemm_output(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
     gemm.check(qweight, scales, qzeros, allow_experts=False)
     _check_x(x, qweight, scales)
-    expect_width(x, qweight.shape[0])
+    _check_rows(x, qweight.shape[0])
     return x.new_empty(x.shape[0], scales.shape[1])
 
 
@@ -63,7 +71,7 @@ def _dequantize(dense: Tensor, *packed: Tensor) -> Tensor:
 def _gemv_output(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int) -> Tensor:
     gemv.check(qweight, scales, qzeros, group_size)
     _check_x(x, qweight, scales)
-    expect_width(x, 8 * qweight.shape[1])
+    _check_rows(x, 8 * qweight.shape[1])
     return x.new_empty(x.shape[0], qweight.shape[0])
 
 
@@ -72,7 +80,7 @@ def _gemv_fast_output(
 ) -> Tensor:
     gemv_fast.check(qweight, scales, qzeros, group_size)
     _check_x(x, qweight, scales)
-    expect_width(x, qweight.shape[1])
+    _check_rows(x, qweight.shape[1])
     return x.new_empty(x.shape[0], scales.shape[1])
 
 
@@ -88,7 +96,7 @@ def _check_gptq(
     gptq.check(qweight, scales, qzeros, group_size)
     _check_x(x, qweight, scales)
     if sources is None:
-        expect_width(x, 8 * qweight.shape[0])
+        _check_rows(x, 8 * qweight.shape[0])
     else:
         expect_same_device("sources", sources, "qweight", qweight)
         expect_dtype("sources", sources, [torch.int32])

@@ -1,12 +1,16 @@
 """RMSNorm."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from kernels_py._arguments import (
     FLOAT_DTYPES_AND_FP32,
+    Limit,
     expect_dtype,
     expect_on_device_of,
+    expect_size,
     expect_tensor,
     reject,
 )
@@ -23,6 +27,8 @@ def _check(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         reject("x", "shape [..., C]", [])
     expect_tensor("weight", weight, x.dtype, x.shape[-1:])
     expect_tensor("out", out, x.dtype, x.shape)
+    expect_size("C", x.shape[-1], Limit.WIDTH)
+    expect_size("rows", math.prod(x.shape[:-1]), Limit.ROWS)
 
 
 @torch.no_grad()

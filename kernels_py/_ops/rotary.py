@@ -5,7 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, expect_dtype, expect_on_device_of, reject
+from kernels_py._arguments import (
+    FLOAT_DTYPES_AND_FP32,
+    Limit,
+    expect_dtype,
+    expect_on_device_of,
+    expect_size,
+    reject,
+)
 from kernels_py._native import extensions
 from kernels_py._ops.define import define
 
@@ -28,8 +35,12 @@ def _check(positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_si
     if cos_sin_cache.dim() != 2 or cos_sin_cache.shape[1] % 2 != 0 or cos_sin_cache.shape[1] > head_size:
         expected = f"shape [P, R] with R even and at most {head_size}"
         reject("cos_sin_cache", expected, list(cos_sin_cache.shape))
-    _check_heads("query", query, positions.numel(), head_size)
-    _check_heads("key", key, positions.numel(), head_size)
+    tokens = positions.numel()
+    expect_size("T", tokens, Limit.ROWS)
+    _check_heads("query", query, tokens, head_size)
+    _check_heads("key", key, tokens, head_size)
+    if isinstance(tokens, int) and tokens > 0:
+        expect_size("elements of a token", (query.numel() + key.numel()) // tokens, Limit.WIDTH)
 
 
 def _rotated(heads: Tensor, head_size: int, angles: Tensor, is_in_table: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import expect_dtype, expect_on_device_of, expect_tensor, reject
+from kernels_py._arguments import Limit, expect_dtype, expect_on_device_of, expect_size, expect_tensor, reject
 from kernels_py._native import extensions
 from kernels_py._ops.define import define
 
@@ -41,6 +41,8 @@ def _check_topk(
         reject("topk_weights", f"shape [{tokens}, k] with k at most {experts}", list(topk_weights.shape))
     for name, tensor in indices.items():
         expect_tensor(name, tensor, torch.int32, topk_weights.shape)
+    expect_size("T * k", topk_weights.numel(), Limit.WIDTH)
+    expect_size("k * E", topk_weights.shape[1] * experts, Limit.WIDTH)
 
 
 @torch.no_grad()
@@ -75,7 +77,10 @@ def _check_align(
         reject("num_experts", f"1 to {MAX_EXPERTS}", num_experts)
     if block_size < 1:
         reject("block_size", "1 or more", block_size)
+    expect_size("T * k", topk_ids.numel(), Limit.WIDTH)
+    expect_size("block_size", block_size, Limit.WIDTH)
     blocks = most_blocks(topk_ids.numel(), num_experts, block_size)
+    expect_size("padded slots", block_size * blocks, Limit.ROWS)
     expect_indices("sorted_token_ids", sorted_token_ids, block_size * blocks)
     expect_indices("expert_ids", expert_ids, blocks)
     expect_count("num_tokens_post_pad", num_tokens_post_pad)
