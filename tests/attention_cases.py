@@ -9,6 +9,7 @@ import torch
 
 import awq_ft_ext
 import kernels_py
+from kernels_py._ops.attention import decode_attention
 from support import BF16, FP16, UNIT_ROUNDOFF
 
 FP32 = torch.float32
@@ -255,6 +256,26 @@ class Plain(Case):
 class Fp8(Plain):
     encoded = staticmethod(lambda tensor: tensor.to(torch.float8_e5m2).view(torch.uint8))
     decoded = staticmethod(fp8_values)
+
+
+class Masked(Plain):
+    """The private op that transformers' attention calls. The values in the mask's holes are finite."""
+
+    mask = None
+
+    def __init__(self, device, dtype=FP16, **options):
+        super().__init__(device, dtype, **options)
+        self.mask = torch.rand(self.batch, self.room, device=device) < torch.rand(
+            self.batch, 1, device=device
+        )
+
+    def ages(self):
+        return super().ages() if self.mask is None else super().ages().where(self.mask, -1)
+
+    def run(self):
+        return decode_attention(
+            self.q, self.keys, self.values, self.lengths, self.slopes, self.scale, self.mask
+        )
 
 
 class Ring(Case):

@@ -13,6 +13,7 @@ import torch
 
 import awq_ext
 import packers
+from allocations import GuardBands
 from kernels_py._plans import Problem
 from support import BF16, FP16, UNIT_ROUNDOFF, amid_poison, assert_same, poison_next_output
 
@@ -66,30 +67,72 @@ def copied(arguments, copy=torch.clone):
 
 
 class Call:
-    """`arguments` are in the function's order and are never written. `check` is the oracle."""
+    """One call of `function`. `arguments` are in its order and are never written.
+
+    `check(results, **arguments)` is the oracle, given the arguments as they were before the call.
+    """
 
     written = ()
+    returns_too = False  # although it writes some arguments
+    read_once = ()  # by a handle, so that later changes go unseen
+    on_any_device = ()
+    needs_dense_rows = ()
 
     def __getitem__(self, name):
         return self.arguments[name]
+
+    @property
+    def returns(self):
+        return self.returns_too or not self.written
 
     def fresh(self, **replacements):
         assert replacements.keys() <= self.arguments.keys()
         return copied(self.arguments, amid_poison) | replacements
 
+    def viewed(self, view):
+        """`view` of each tensor, where the function takes that."""
+        views = {name: view(tensor) for name, tensor in tensors_in(self.arguments).items()}
+        return {
+            name: t for name, t in views.items() if name not in self.needs_dense_rows or t.stride(-1) == 1
+        }
+
+    def positional(self, arguments):
+        return arguments.values()
+
+    def results(self, returned, arguments):
+        assert (returned is not None) == self.returns
+        return [returned] * self.returns + [arguments[name] for name in self.written]
+
+    def bind(self, arguments):
+        """A function that makes the call and nothing else, and returns a list of the outputs."""
+        positional = self.positional(arguments)
+        return lambda: self.results(self.function(*positional), arguments)
+
     def run(self, arguments):
-        """Returns a list of the outputs."""
-        result = self.function(*arguments.values())
-        assert (result is None) == bool(self.written)
-        return [arguments[name] for name in self.written] if self.written else [result]
+        return self.bind(arguments)()
+
+    def rerunner(self):
+        """A function that makes the call from the same start each time, and returns its outputs' bits."""
+        run = self.bind(arguments := self.fresh())
+
+        def rerun():
+            for name in self.written:
+                arguments[name].copy_(self[name])
+            return torch.cat([*map(bits_of, run())])
+
+        return rerun
 
     def verify(self, **replacements):
-        """Checks the outputs, and that no other byte in or around any argument changed."""
+        """Checks the outputs, and that no other byte in or around any argument or allocation changed."""
         arguments = self.fresh(**replacements)
         before, tensors = copied(arguments), tensors_in(arguments)
         memories = {name: memory_of(tensor).clone() for name, tensor in tensors.items()}
-        results = [result.clone() for result in self.run(arguments)]
+        run = self.bind(arguments)
+        with GuardBands() as bands:
+            results = run()
+        results = [result.clone() for result in results]
         self.check(results, **before)
+        bands.assert_intact()
         for name in self.written:
             arguments[name].copy_(before[name])
         assert [name for name in tensors if not torch.equal(memory_of(tensors[name]), memories[name])] == []
@@ -97,7 +140,7 @@ class Call:
 
 
 class Norm(Call):
-    function, op, written = staticmethod(awq_ext.layernorm_forward_cuda), "rms_norm", ("out",)
+    function, written = staticmethod(awq_ext.layernorm_forward_cuda), ("out",)
 
     def __init__(self, device, shape, dtype=FP16, eps=1e-6):
         # Rows differ in size, so that one row's sum would not do for another.
@@ -117,7 +160,7 @@ class Norm(Call):
 
 
 class Activation(Call):
-    function, op, written = staticmethod(awq_ext.silu_and_mul), "silu_and_mul", ("out",)
+    function, written = staticmethod(awq_ext.silu_and_mul), ("out",)
 
     def __init__(self, device, shape, dtype=FP16):
         """`shape` is the output's."""
@@ -135,7 +178,7 @@ class Activation(Call):
 
 
 class Rotary(Call):
-    function, op, written = staticmethod(awq_ext.rotary_embedding_neox), "rotary_neox", ("query", "key")
+    function, written = staticmethod(awq_ext.rotary_embedding_neox), ("query", "key")
 
     def __init__(self, device, tokens, heads=(4, 2), head_size=64, rotated=None, dtype=FP16, rows=97):
         """`tokens` is a shape, and `heads` are those of the query and of the key."""
@@ -167,7 +210,7 @@ class Rotary(Call):
 
 
 class TopK(Call):
-    function, op = staticmethod(awq_ext.topk_softmax), "topk_softmax"
+    function = staticmethod(awq_ext.topk_softmax)
     written = ("topk_weights", "topk_ids", "token_expert_indices")
 
     def __init__(self, device, tokens, experts, k):
@@ -232,7 +275,7 @@ def blank_routing(ids, experts, block_size, padding):
 
 
 class Align(Call):
-    function, op = staticmethod(awq_ext.moe_alig_block_size), "moe_align"
+    function = staticmethod(awq_ext.moe_alig_block_size)
     written = ("sorted_token_ids", "expert_ids", "num_tokens_post_pad")
 
     def __init__(self, device, ids, experts, block_size=16):
@@ -287,7 +330,7 @@ class Experts:
 
 
 class Grouped(Call):
-    function, op = staticmethod(awq_ext.grouped_gemm_forward), "awq_grouped_gemm"
+    function = staticmethod(awq_ext.grouped_gemm_forward)
     ROUTING = ("sorted_token_ids", "expert_ids", "num_tokens_post_padded")
 
     def __init__(self, experts, ids, dtype=FP16, shared=True, mul_weights=True):
@@ -308,6 +351,9 @@ class Grouped(Call):
             "mul_weights": mul_weights,
             "split_k_iters": 8,
         }
+
+    def problem(self):
+        return self.experts.problem(max(self["topk_weights"].numel(), 1), self["x"].dtype)
 
     def scramble(self, seed):
         """Puts values that mean nothing, and slots that have a place already, all over the routing."""
@@ -408,18 +454,12 @@ class Mixture:
         assert_rounded_once(got, product(rows, experts.dense), slack)
 
 
-def _grouped_sample(device, tokens, **options):
-    return Grouped(Experts(4, 256, 64, 64, device), uniform_ids(tokens, 2, 4), **options)
-
-
-# (device, tokens) -> a small call
+# device -> a small call
 SAMPLES = {
-    "norm": lambda device, tokens=9: Norm(device, (tokens, 3, 128)),
-    "activation": lambda device, tokens=9: Activation(device, (tokens, 3, 64)),
-    "rotary": lambda device, tokens=9: Rotary(device, (tokens, 3)),
-    "topk": lambda device, tokens=9: TopK(device, tokens, 64, 4),
-    "align": lambda device, tokens=9: Align(device, uniform_ids(tokens, 4, 3), 3, 8),
-    "grouped": lambda device, tokens=9: _grouped_sample(device, tokens),
-    "grouped-by-slot": lambda device, tokens=9: _grouped_sample(device, tokens, shared=False),
+    "norm": lambda device: Norm(device, (9, 3, 128)),
+    "activation": lambda device: Activation(device, (9, 3, 64)),
+    "rotary": lambda device: Rotary(device, (9, 3)),
+    "topk": lambda device: TopK(device, 9, 64, 4),
+    "align": lambda device: Align(device, uniform_ids(9, 4, 3), 3, 8),
+    "grouped": lambda device: Grouped(Experts(4, 256, 64, 64, device), uniform_ids(9, 2, 4)),
 }
-each_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)

@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import os
 import re
 
@@ -13,6 +14,7 @@ from kernels_py._cli import main
 from kernels_py._tuning import advisor, table
 from support import NO_GPU_REASON, SMOLLM2, skip_unless_it_can_run
 
+pytest.register_assert_rewrite("allocations", "attention_calls", "calls", "product_calls")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -21,6 +23,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=NO_GPU_REASON))
+        elif item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+            item.add_marker(pytest.mark.skip(reason="needs the card to itself: run `-m alone` without -n"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -66,6 +70,18 @@ def table_path(tmp_path):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def roomy_card(tmp_path_factory):
+    """Parallel workers share the card, so they take turns here."""
+    with (tmp_path_factory.getbasetemp().parent / "roomy_card.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 24 << 30:
+            pytest.skip("needs 24 GiB of free GPU memory")
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

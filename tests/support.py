@@ -18,6 +18,7 @@ from kernels_py._plans import Override, Problem, overriding
 
 ROOT = Path(__file__).resolve().parents[1]
 NO_GPU_REASON = "needs a CUDA GPU"
+LONG_WAIT_CYCLES = 50_000_000
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 FP16, BF16 = torch.float16, torch.bfloat16
@@ -85,7 +86,7 @@ class Layer:
         assert self.holds(k, n, group_size)
         skip_unless_it_can_run(self.layout, device)
         self.k, self.n, self.group_size, self.device = k, n, group_size, torch.device(device)
-        self.scale_dtype = scale_dtype
+        self.scale_dtype, self.exact = scale_dtype, exact
         self.packed, self.dense = self.draw(exact)
 
     @classmethod

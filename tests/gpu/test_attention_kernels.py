@@ -1,7 +1,5 @@
 """The attention and copy kernels in graphs, on streams, and far into memory."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
@@ -19,11 +17,10 @@ from attention_cases import (
     same_bits,
 )
 from kernels_py._ops.copy_kv import copy_kv
-from support import FP16
+from support import FP16, LONG_WAIT_CYCLES
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")
-LONG_WAIT_CYCLES = 50_000_000
 
 
 def captured(function):
@@ -140,25 +137,6 @@ def test_attention_and_copies_wait_for_each_other(dtype, size, stored):
     assert_replays_match(chain, lambda: cache.view(torch.uint8).fill_(255))
 
 
-@each_cache
-@each_kernel
-def test_follows_its_producer_on_a_side_stream_without_a_host_sync(kind, dtype, size):
-    case = kind(GPU, dtype, size=size, room=2000, lengths=[1999, 50], alibi=True)
-    before, side = case.snapshot(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(side):
-        for name, tensor in case.tensors().items():  # loading a kernel, and growing the allocator, may wait
-            tensor.copy_(before[name]).zero_()
-        case.run()
-        torch.cuda._sleep(LONG_WAIT_CYCLES)
-        for name, tensor in case.tensors().items():
-            tensor.copy_(before[name])
-        out = case.run()
-        assert not side.query()
-    side.synchronize()
-    case.verify(out, before)
-
-
 def test_a_cache_grows_and_restores_on_a_side_stream():
     source = torch.randn(2, 2, 3, 400, 64, device=GPU).half()
     late, side = torch.zeros_like(source), torch.cuda.Stream()
@@ -178,22 +156,6 @@ def test_a_cache_grows_and_restores_on_a_side_stream():
         assert not side.query()
     side.synchronize()
     assert torch.equal(torch.stack(restored).double(), fp8_values(fp8_codes(source)))
-
-
-def test_threads_on_their_own_streams():
-    cases = [kind(GPU, room=room) for kind, room in [(Ring, 3000), (Ring, 2000), (Plain, 3000), (Fp8, 3000)]]
-    expected = [case.check() for case in cases]
-    torch.cuda.synchronize()
-
-    def work(case):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return [case.run() for _ in range(200)]
-
-    with ThreadPoolExecutor(len(cases)) as pool:
-        results = list(pool.map(work, cases))
-    torch.cuda.synchronize()
-    for outputs, wanted in zip(results, expected, strict=True):
-        assert (torch.stack(outputs) == wanted).all()
 
 
 def test_fp8_never_expands_in_memory():
@@ -250,10 +212,3 @@ def test_a_copy_of_more_than_2_to_the_31_elements():
     cache.append(source, source)
     for stored in cache.keys, cache.values:
         assert torch.equal(stored, fp8_codes(block).expand_as(stored))
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@each_cache
-def test_tensors_on_a_card_that_is_not_current(kind):
-    kind(torch.device("cuda:1"), room=2000).check()
-    assert torch.cuda.current_device() == 0

@@ -14,9 +14,6 @@ from calls import (
     Norm,
     Rotary,
     TopK,
-    copied,
-    each_sample,
-    tensors_in,
     uniform_ids,
 )
 from support import FP16, assert_same, every_gpu_path
@@ -102,12 +99,3 @@ def test_experts_past_2_to_the_31_words():
     assert arguments["qweight"][:-1].numel() > 2**31
     for _ in every_gpu_path(experts, FP16):
         call.check(call.run(arguments), **call.arguments)
-
-
-@each_sample
-def test_a_first_axis_that_strides_past_2_to_the_31_elements(sample):
-    call, memory = sample("cuda", 2), torch.empty(2**31 + 2**20, dtype=torch.int64, device="cuda")
-    for name, tensor in tensors_in(call.arguments).items():
-        stride = (2**31 // max(1, len(tensor) - 1) // 8 + 1) * 8
-        spread = memory.view(tensor.dtype).as_strided(tensor.shape, (stride, *tensor.stride()[1:]))
-        call.check(call.run(copied(call.arguments) | {name: spread.copy_(tensor)}), **call.arguments)

@@ -1,55 +1,15 @@
 """The functions of calls.py on streams, in CUDA graphs, and next to kernels that overlap theirs."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from calls import SAMPLES, Mixture, bits_of, copied, each_sample, tensors_in
+from calls import SAMPLES, Mixture, bits_of, copied, tensors_in
 from kinds import Gptq
-from support import FP16, ROOT, each_gpu_route
+from support import FP16, each_gpu_route
 
 pytestmark = pytest.mark.gpu
-LONG_WAIT_CYCLES = 50_000_000
-
-
-def load(arguments, call):
-    for name, tensor in tensors_in(arguments).items():
-        tensor.copy_(call[name])
-
-
-@each_sample
-def test_follows_its_producer_on_a_side_stream_without_a_host_sync(sample):
-    call, side = sample("cuda"), torch.cuda.Stream()
-    arguments = copied(call.arguments, torch.zeros_like)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(side):
-        load(arguments, call)
-        call.run(arguments)  # loading a kernel, and growing the allocator, may wait
-        for tensor in tensors_in(arguments).values():
-            tensor.zero_()
-        torch.cuda._sleep(LONG_WAIT_CYCLES)
-        load(arguments, call)
-        results = call.run(arguments)
-        assert not side.query()
-    side.synchronize()
-    call.check(results, **call.arguments)
-
-
-@each_sample
-@pytest.mark.parametrize("tokens", [1, 1500])
-def test_graph_replay_sees_new_inputs(sample, tokens):
-    captured, graph = sample("cuda", tokens), torch.cuda.CUDAGraph()
-    arguments = copied(captured.arguments, torch.zeros_like)
-    with torch.cuda.graph(graph):
-        results = captured.run(arguments)
-    for _ in range(2):
-        call = sample("cuda", tokens)
-        load(arguments, call)
-        graph.replay()
-        call.check(results, **call.arguments)
 
 
 @each_gpu_route
@@ -99,21 +59,6 @@ def test_a_kernel_that_starts_early_waits_for_the_one_before(sample):
     assert torch.stack(matches).all()
 
 
-def test_the_very_first_call_can_be_captured():
-    script = """
-import torch
-from calls import SAMPLES
-for sample in SAMPLES.values():
-    call, graph = sample("cuda"), torch.cuda.CUDAGraph()
-    arguments = call.fresh()
-    with torch.cuda.graph(graph):
-        results = call.run(arguments)
-    graph.replay()
-    call.check(results, **call.arguments)
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", check=True, timeout=120)
-
-
 def test_threads_on_their_own_streams():
     mixture = Mixture("cuda")
     inputs = [mixture.inputs(tokens) for tokens in (1, 16, 50, 700)]
@@ -129,10 +74,3 @@ def test_threads_on_their_own_streams():
     for arguments, runs in zip(inputs, results, strict=True):
         mixture.check(runs[0], *arguments)
         assert (torch.stack([steps[-1] for steps in runs]) == runs[0][-1]).all()
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@each_sample
-def test_tensors_on_a_card_that_is_not_current(sample):
-    sample("cuda:1").verify()
-    assert torch.cuda.current_device() == 0

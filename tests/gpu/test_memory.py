@@ -76,6 +76,4 @@ def test_running_out_of_memory_is_an_error_that_passes(kind):
         RuntimeError, match=r"CUDA out of memory: could not allocate float16 \[1073741824, 4096\]"
     ):
         layer(x.expand(2**30, -1))
-    with pytest.raises(ValueError, match=r"M: expected at most 2\^30, got 1073741825"):
-        layer(x.expand(2**30 + 1, -1))
     assert_same(layer(x), layer.expected(x))

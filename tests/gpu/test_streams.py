@@ -1,54 +1,13 @@
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from kernels_py._plans import overriding
-from kinds import FUNCTIONS, LAYOUTS, PIPELINES, Gptq, Prefill, each_kind
-from support import FP16, ROOT, assert_same, dequantize, each_gpu_route
+from kinds import LAYOUTS, PIPELINES, Gptq, Prefill, each_kind
+from support import FP16, each_gpu_route
 
 pytestmark = pytest.mark.gpu
-LONG_WAIT_CYCLES = 50_000_000
-
-
-class Late:
-    """A layer's matmul, and dequantize if it has one, on inputs that are zero until `arrive`."""
-
-    def __init__(self, layer, m):
-        self.layer, self.x = layer, layer.small_integers(m)
-        self.packed = layer.with_live(lambda tensor, _: tensor.clone())
-        self.matmul = layer.bind(*self.packed)
-        self.late = [self.x, *(getattr(self.packed, name) for name, _ in layer.live)]
-        self.sources = [tensor.clone() for tensor in self.late]
-        self.expected = [layer.expected(self.x), *[layer.dense.half()] * (layer.layout == "gemm")]
-        for tensor in self.late:
-            tensor.zero_()
-
-    def arrive(self):
-        for to, source in zip(self.late, self.sources, strict=True):
-            to.copy_(source)
-
-    def run(self):
-        y = self.matmul(self.x)
-        return [y, dequantize(*self.packed)] if self.layer.layout == "gemm" else [y]
-
-
-@each_gpu_route
-@each_kind(PIPELINES)
-def test_follows_its_producer_on_a_side_stream_without_a_host_sync(route, kind):
-    case = Late(kind(1024, 256, 128, "cuda", exact=True), 5)
-    side = torch.cuda.Stream()
-    with route.taken_by(case.layer, FP16), torch.cuda.stream(side):
-        torch.cuda.synchronize()
-        case.run()  # loading a kernel, and growing the allocator, may wait
-        torch.cuda._sleep(LONG_WAIT_CYCLES)
-        case.arrive()
-        results = case.run()
-        assert not side.query()
-    side.synchronize()
-    assert_same(results, case.expected)
 
 
 def assert_replays_match(chain, scratch=()):
@@ -106,36 +65,6 @@ def test_a_kernel_that_starts_early_waits_for_its_weights(route, kind, m):
 
 
 @each_gpu_route
-@each_kind(FUNCTIONS)
-def test_graph_replay_sees_new_inputs_after_other_calls(route, kind):
-    case, other = Late(kind(1024, 256, 128, "cuda", exact=True), 3), kind(1024, 256, 64, "cuda")
-    graph = torch.cuda.CUDAGraph()
-    with route.taken_by(case.layer, FP16):
-        with torch.cuda.graph(graph):
-            results = case.run()
-        other(other.normal(70))
-    case.arrive()
-    graph.replay()
-    assert_same(results, case.expected)
-
-
-def test_the_very_first_call_can_be_captured():
-    script = """
-import torch
-from kinds import PIPELINES
-from support import assert_same, can_run
-for kind in (kind for kind in PIPELINES.values() if can_run(kind.layout)):
-    layer = kind(1024, 256, 128, "cuda", exact=True)
-    x, matmul, graph = layer.small_integers(3), layer.matmul, torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = matmul(x)
-    graph.replay()
-    assert_same(y, layer.expected(x))
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", check=True, timeout=120)
-
-
-@each_gpu_route
 @each_kind(PIPELINES)
 def test_threads_on_their_own_streams(route, kind):
     """Two threads share each layer, and so its handle."""
@@ -153,14 +82,3 @@ def test_threads_on_their_own_streams(route, kind):
     torch.cuda.synchronize()
     for layer, x, outputs in zip(layers, inputs, results, strict=True):
         assert (torch.stack(outputs) == layer.expected(x)).all()
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@each_kind(FUNCTIONS)
-def test_tensors_on_a_card_that_is_not_current(kind):
-    layer = kind(256, 64, 64, "cuda:1", exact=True)
-    x = layer.small_integers(3)
-    assert_same(layer(x), layer.expected(x))
-    assert torch.cuda.current_device() == 0
-    with pytest.raises(ValueError, match=r"(x|a): expected the device of .* \(cuda:1\), got cuda:0"):
-        layer(x.to("cuda:0"))

@@ -7,55 +7,7 @@ import awq_ext
 import awq_v2_ext
 from kinds import FUNCTIONS, KINDS, LAYOUTS, PIPELINES, Decode, Gemv, HandleLayer, each_kind, each_layer, only
 from packers import AwqTensors
-from support import BF16, FP16, Layer, amid_poison, assert_same, dequantize, each_route, gemm, refused
-
-VIEWS = {
-    "first columns": lambda t: torch.cat([t, t.flip(0)], 1)[:, : t.shape[1]],
-    "middle columns": lambda t: torch.cat([t[:, [0] * 3], t, t[:, [0] * 2]], 1)[:, 3:-2],
-    "every other column": lambda t: t.repeat_interleave(2, 1)[:, ::2],
-    "every other row": lambda t: t.repeat_interleave(2, 0)[::2],
-    "column major": lambda t: t.T.contiguous().T,
-    "unaligned": lambda t: amid_poison(t, 1),
-}
-
-
-each_view = pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-
-
-@each_route
-@each_kind(PIPELINES)
-@each_view
-def test_strided_and_unaligned_tensors(route, kind, view):
-    layer = kind(256, 96, 128, route.device, exact=True)
-    x = layer.small_integers(33)
-    expected = layer.expected(x)
-    with route.taken_by(layer, FP16):
-        for m in 1, 33:
-            assert_same(layer(view(x[:m])), expected[:m], f"M = {m}")
-        for name, tensor in layer.packed._asdict().items():
-            changed = view(tensor) if tensor.dim() == 2 else view(tensor[:, None])[:, 0]
-            assert_same(layer.bind(*layer.packed._replace(**{name: changed}))(x), expected, name)
-
-
-@each_view
-def test_dequantize_takes_strided_and_unaligned_tensors(device, view):
-    layer = Layer(256, 96, 64, device)
-    assert_same(dequantize(*map(view, layer.packed)), layer.dense.half())
-
-
-@each_route
-@each_kind(only("gptq", "act-order", "exl2"))
-@each_view
-def test_a_strided_or_unaligned_out_is_filled_and_nothing_around_it(route, kind, view):
-    layer = kind(512, 96, 64, route.device, exact=True)
-    with route.taken_by(layer, FP16):
-        for m in 1, 33:
-            x = layer.small_integers(m)
-            out = view(x.new_full((m, layer.n), float("nan")))
-            layer.into(x, layer.handle, out)
-            assert_same(out, layer.expected(x), f"M = {m}")
-            out.fill_(float("nan"))
-            assert x.new_empty(0).set_(out.untyped_storage()).isnan().all()
+from support import BF16, FP16, Layer, assert_same, dequantize, each_route, gemm, refused
 
 
 @each_route
@@ -90,14 +42,6 @@ def test_nan_just_past_a_ragged_k_is_not_read(route, make):
     x.copy_(layer.small_integers(9))
     with route.taken_by(layer, FP16):
         assert_same(layer(x), layer.expected(x))
-
-
-@each_kind(FUNCTIONS)
-def test_no_rows_leave_the_next_call_working(device, kind):
-    layer = kind(2048, 1408, 128, device, exact=True)
-    x = layer.small_integers(2)
-    assert_same(layer(x[:0]), x.new_empty(0, 1408))
-    assert_same(layer(x), layer.expected(x))
 
 
 @each_kind(LAYOUTS | only("prefill"))
@@ -267,14 +211,6 @@ def test_bad_arguments_beside_a_handle_are_named(device, kind, name, spoil, mess
     with refused(message):
         layer.into(*(good | {name: spoil(good[name])}).values())
     assert not good["out"].any()
-
-
-@each_kind(only("gptq", "act-order", "exl2"))
-def test_an_out_whose_elements_share_memory_is_refused(device, kind):
-    layer = kind(256, 64, 64, device)
-    x = layer.normal(3)
-    with pytest.raises((ValueError, RuntimeError)):
-        layer.into(x, layer.handle, x.new_empty(1, 64).expand(3, -1))
 
 
 @each_kind(FUNCTIONS)

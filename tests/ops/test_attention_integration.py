@@ -6,7 +6,6 @@ import torch
 import awq_ft_ext
 import kernels_py
 from attention_cases import Ring, each_cache, each_kernel, same_bits
-from kernels_py._ops.copy_kv import copy_kv
 from support import FP16, Recorder, compile_whole, forbidding_syncs
 
 
@@ -30,14 +29,6 @@ def test_opcheck(device, kind, lengths):
     torch.library.opcheck(op, arguments)
 
 
-@pytest.mark.parametrize("dtypes", [(FP16, FP16), (FP16, torch.uint8), (torch.uint8, FP16)], ids=str)
-def test_opcheck_of_copy_kv(device, dtypes):
-    tensors = [
-        torch.randint(100, (2, 2, 3, 8), device=device).to(dtype) for dtype in dtypes for _ in range(2)
-    ]
-    torch.library.opcheck(copy_kv, tuple(tensors))
-
-
 def test_one_compiled_graph_serves_every_later_timestep(device):
     case = Ring(device, room=12, timestep=2, poisoned=False)
     compiled = compile_whole(awq_ft_ext.single_query_attention, device)
@@ -46,13 +37,6 @@ def test_one_compiled_graph_serves_every_later_timestep(device):
         with torch.compiler.set_stance("fail_on_recompile" if case.timestep > 3 else "default"):
             out = compiled(*case.arguments())
         case.verify(out, before, case.timestep)
-
-
-@each_cache
-def test_compiles_as_one_graph(device, kind):
-    case = kind(device, lengths=[5, 31], alibi=True, poisoned=False)  # a compiled copy may alter a NaN
-    before = case.snapshot()
-    case.verify(compile_whole(case.run, device)(), before)
 
 
 def test_a_cache_compiles_as_one_graph_while_it_grows(device):
@@ -78,15 +62,6 @@ def test_parameters_work_and_results_never_require_a_gradient(device, kind):
     case = kind(device, lengths=[5, 31], alibi=True)
     case.change(lambda tensor: torch.nn.Parameter(tensor, tensor.is_floating_point()), *case.tensors())
     assert not case.check().requires_grad
-
-
-@each_cache
-@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
-def test_grad_modes(device, kind, mode):
-    made_outside = kind(device)
-    with mode():
-        made_outside.check()
-        kind(device).check()
 
 
 @each_cache

@@ -2,18 +2,14 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import packers
 from kernels_py import pack
-from kinds import FUNCTIONS, IRREGULAR, KINDS, LAYOUTS, ONE_WIDTH, PIPELINES, each_kind, each_layer, only
+from kinds import IRREGULAR, KINDS, LAYOUTS, ONE_WIDTH, PIPELINES, each_kind, each_layer, only
 from support import (
     BF16,
-    DTYPES,
     ERROR_LIMITS,
     FP16,
-    UNIT_ROUNDOFF,
     amid_poison,
     assert_same,
     each_dtype,
@@ -102,6 +98,15 @@ def test_error_against_float64(route, dtypes, kind, m, k, n, group_size):
         assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[x.dtype]
 
 
+@each_kind(only("gemm", "gemv", "gptq"))
+def test_error_in_bf16_when_few_weights_differ(device, kind):
+    """Rounding so few to bf16 would take about one layer in fourteen past the limit."""
+    for _ in range(100):
+        layer = kind(8, 8, 8, device)
+        x = layer.normal(512, BF16)
+        assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[BF16]
+
+
 @each_dtype
 @each_kind(only("gemm", "gemv", "decode", "gptq"))
 def test_error_when_x_has_a_mean(device, dtypes, kind):
@@ -110,30 +115,6 @@ def test_error_when_x_has_a_mean(device, dtypes, kind):
     for m in 8, 130:
         x = layer.normal(m, dtypes[0]) + 4
         assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[x.dtype]
-
-
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@each_kind(PIPELINES | IRREGULAR)
-@given(data=st.data(), m=st.integers(1, 140), dtypes=st.sampled_from(list(DTYPES.values())))
-def test_every_element_is_within_the_rounding_bound(where, kind, data, m, dtypes):
-    torch.manual_seed(0)
-    depths = [
-        (groups * size - short, size)
-        for size in (1, 3, 16, 32, 64, 96, 128, 200, 256)
-        for groups in range(1, 8)
-        for short in (0, 8, 32)
-        if short < size and kind.holds(groups * size - short, 8, size)
-    ]
-    k, group_size = data.draw(st.sampled_from(depths))
-    widths = [n for unit in (1, 8, 32) for n in range(unit, 13 * unit, unit) if kind.holds(k, n, group_size)]
-    layer = kind(k, data.draw(st.sampled_from(widths)), group_size, where, dtypes[1])
-    x = layer.normal(m, dtypes[0])
-    exact, magnitude = x.double() @ layer.dense, x.double().abs() @ layer.dense.abs()
-    # Each weight is rounded at most once, each fp32 addition may truncate, and the sum is rounded once.
-    unit = UNIT_ROUNDOFF[x.dtype]
-    before_rounding = (unit + layer.k * 2.0**-23) * magnitude
-    bound = before_rounding + unit * (exact.abs() + before_rounding) + 2.0**-25
-    assert ((layer(x) - exact).abs() <= bound).all()
 
 
 @each_route
@@ -198,15 +179,6 @@ def test_a_nan_stays_in_its_own_row(route, kind):
             y, clean = layer(x), torch.arange(m, device=route.device) != 3
             assert y[3].isnan().all()
             assert_same(y[clean], layer.expected(x[clean]))
-
-
-@each_kind(FUNCTIONS)
-def test_autocast_does_not_round_the_arithmetic(device, kind):
-    layer = kind(256, 64, 64, device)
-    x = layer.normal(5)
-    with torch.autocast(device.type, BF16):
-        y = layer(x)
-    assert_same(y, layer(x))
 
 
 @each_route

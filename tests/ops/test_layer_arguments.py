@@ -1,66 +1,10 @@
-"""The functions of calls.py serve unusual input, and refuse bad input in the same words on every device."""
+"""The functions of calls.py refuse bad input in the same words on every device."""
 
 import pytest
 import torch
 
-import awq_ext
-from calls import SAMPLES, each_sample, tensors_in
-from support import BF16, amid_poison, refused, signature_of
-
-
-def cut_from_larger(tensor, axis, before, after, step=1):
-    axis, shape = axis % tensor.dim(), list(tensor.shape)
-    length, shape[axis] = step * shape[axis], before + step * shape[axis] + after
-    larger = tensor.new_full(shape, float("nan") if tensor.is_floating_point() else -1)
-    return larger[(slice(None),) * axis + (slice(before, before + length, step),)].copy_(tensor)
-
-
-def column_major(tensor):
-    backwards = list(reversed(range(tensor.dim())))
-    return amid_poison(tensor.permute(backwards)).permute(backwards)
-
-
-VIEWS = {
-    "aligned columns": lambda t: cut_from_larger(t, -1, 8, 16),
-    "ragged pitch": lambda t: cut_from_larger(t, -1, 0, 3),
-    "middle columns": lambda t: cut_from_larger(t, -1, 3, 5),
-    "every other column": lambda t: cut_from_larger(t, -1, 0, 0, 2),
-    "every other row": lambda t: cut_from_larger(t, 0, 0, 0, 2),
-    "part of the second axis": lambda t: cut_from_larger(t, 1, 1, 1),
-    "column major": column_major,
-    "unaligned": lambda t: amid_poison(t, 1),
-}
-
-
-@each_sample
-@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-@pytest.mark.parametrize("tokens", [1, 9])
-def test_strided_and_unaligned_tensors(device, sample, view, tokens):
-    call = sample(device, tokens)
-    views = {name: view(tensor) for name, tensor in tensors_in(call.arguments).items()}
-    for name, tensor in views.items():
-        call.verify(**{name: tensor})
-    call.verify(**views)
-
-
-@each_sample
-def test_no_rows_leave_the_next_call_working(device, sample):
-    for tokens in 0, 2:
-        sample(device, tokens).verify()
-
-
-def test_signatures():
-    expected = {
-        "layernorm_forward_cuda": "(x, weight, out, eps, /)",
-        "rotary_embedding_neox": "(positions, query, key, head_size, cos_sin_cache, /)",
-        "silu_and_mul": "(out, x, /)",
-        "topk_softmax": "(topk_weights, topk_ids, token_expert_indices, gating_output, /)",
-        "moe_alig_block_size": "(topk_ids, num_experts, block_size, sorted_token_ids, expert_ids, "
-        "num_tokens_post_pad, /)",
-        "grouped_gemm_forward": "(x, qweight, scales, qzeros, topk_weights, sorted_token_ids, expert_ids, "
-        "num_tokens_post_padded, mul_weights, split_k_iters, /)",
-    }
-    assert {name: signature_of(getattr(awq_ext, name)) for name in expected} == expected
+from calls import SAMPLES
+from support import BF16, refused
 
 
 def first(tensor):
@@ -190,21 +134,3 @@ def test_bad_arguments(device, sample, name, spoil, message):
     call = sample(device)
     with refused(message):
         call.run(call.fresh(**{name: spoil(call[name])}))
-
-
-@each_sample
-def test_a_missing_tensor_is_refused_and_the_next_call_works(device, sample):
-    call = sample(device)
-    for name in tensors_in(call.arguments):
-        with refused(f"{name}: expected a tensor, got None"):
-            call.run(call.fresh(**{name: None}))
-    call.verify()
-
-
-@pytest.mark.gpu
-@each_sample
-def test_a_tensor_on_another_device_is_refused(sample):
-    call = sample("cuda")
-    for name, tensor in tensors_in(call.arguments).items():
-        with pytest.raises(ValueError, match=f"{name}: expected the device of|the device of {name} "):
-            call.run(call.fresh(**{name: tensor.cpu()}))

@@ -1,0 +1,77 @@
+"""Every op, through each public function that reaches it. An entry here joins every test of this folder."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import attention_cases
+import kinds
+from attention_calls import CopyKv, attention_of
+from calls import Activation, Align, Experts, Grouped, Norm, Rotary, TopK, skewed_ids
+from product_calls import Dequantize, product_with
+from support import FP16, GPU_PATHS
+
+
+class Request(NamedTuple):
+    device: torch.device
+    tokens: int
+    dtype: torch.dtype = FP16
+    scale_dtype: torch.dtype = FP16
+    exact: bool = True  # whether a product's sums need no rounding
+
+
+class Entry(NamedTuple):
+    make: Callable  # a Request -> a Call, large enough on a GPU that its sums are split
+    loops: tuple[str, ...] = ()  # of GPU_PATHS, to be forced in turn
+
+
+def product(kind, r):
+    # Prefill's shapes then fit several group sizes.
+    k = 1024 if r.device.type == "cuda" else 256
+    return product_with(kind(k, 256, 128, r.device, r.scale_dtype, r.exact), r.tokens, r.dtype)
+
+
+def grouped(shared, r):
+    experts = Experts(4, 1024 if r.device.type == "cuda" else 256, 64, 64, r.device, r.scale_dtype, r.exact)
+    return Grouped(experts, skewed_ids(r.tokens, 2, 4), r.dtype, shared)
+
+
+def attention(kind, size, r):
+    room = 10 + (8000 if r.device.type == "cuda" else 200) // max(r.tokens, 1)
+    lengths = torch.randint(room + 5, [r.tokens]).tolist()
+    # A compiled copy may alter a NaN, so nothing is poisoned.
+    return attention_of(
+        kind(r.device, r.dtype, size=size, room=room, lengths=lengths, alibi=True, poisoned=False)
+    )
+
+
+def copy(source, target, r):
+    return CopyKv(r.device, (r.tokens, 2, 5, 32), source or r.dtype, target or r.dtype)
+
+
+ROUTED_LOOPS = tuple(name for name in GPU_PATHS if name != "blas")
+OPS = {
+    **{
+        name: Entry(functools.partial(product, kind), tuple(GPU_PATHS) if name in kinds.PIPELINES else ())
+        for name, kind in (kinds.FUNCTIONS | kinds.only("uneven")).items()
+    },
+    "dequantize": Entry(lambda r: Dequantize(Experts(r.tokens, 64, 24, 32, r.device, r.dtype, r.exact))),
+    "grouped": Entry(functools.partial(grouped, True), ROUTED_LOOPS),
+    "grouped-by-slot": Entry(functools.partial(grouped, False)),
+    "norm": Entry(lambda r: Norm(r.device, (r.tokens, 3, 128), r.dtype)),
+    "wide-norm": Entry(lambda r: Norm(r.device, (r.tokens, 9001), torch.float32)),
+    "activation": Entry(lambda r: Activation(r.device, (r.tokens, 3, 64), r.dtype)),
+    "rotary": Entry(lambda r: Rotary(r.device, (r.tokens, 3), dtype=r.dtype)),
+    "topk": Entry(lambda r: TopK(r.device, r.tokens, 64, 4)),
+    "align": Entry(lambda r: Align(r.device, skewed_ids(r.tokens, 16, 3), 3, 8)),
+    **{
+        f"{name}-attention": Entry(functools.partial(attention, kind, 64))
+        for name, kind in (attention_cases.KINDS | {"masked": attention_cases.Masked}).items()
+    },
+    "portable-attention": Entry(functools.partial(attention, attention_cases.Ring, 24)),
+    "copy": Entry(functools.partial(copy, None, None)),
+    "copy-to-fp8": Entry(functools.partial(copy, None, torch.uint8)),
+    "copy-from-fp8": Entry(functools.partial(copy, torch.uint8, None)),
+}

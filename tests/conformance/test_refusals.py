@@ -1,0 +1,41 @@
+"""The faults that any op's arguments can have. Those of one op alone are in tests/ops."""
+
+import pytest
+
+from calls import tensors_in
+from support import refused
+
+
+def required_tensors(call):
+    optional = {"g_idx", "q_perm", "lengths", "slopes", "mask"}
+    return {name: tensor for name, tensor in tensors_in(call.arguments).items() if name not in optional}
+
+
+def test_a_missing_tensor_is_refused_and_the_next_call_works(planned_op):
+    call = planned_op()
+    for name in required_tensors(call):
+        # Without q_scale a matrix is GPTQ, and lacks that format's tensors.
+        named = "gptq_qzeros|q_scale" if name == "q_scale" else name.replace("qweight", "q_?weight")
+        with pytest.raises(ValueError, match=f"({named}): expected a tensor, got None$"):
+            call.run(call.fresh(**{name: None}))
+    call.verify()
+
+
+@pytest.mark.gpu
+def test_a_tensor_on_another_device_is_refused(gpu_op):
+    call = gpu_op()
+    for name in tensors_in(call.arguments).keys() - call.on_any_device:
+        with pytest.raises(ValueError, match=r"expected the device of|^device: expected -1"):
+            call.run(call.fresh(**{name: call[name].cpu()}))
+    call.verify()
+
+
+def test_an_expanded_output_is_refused(planned_op):
+    call = planned_op()
+    for name in call.written:
+        if len(tensor := call[name]) > 1:
+            expanded = tensor[:1].clone().expand_as(tensor)
+            reason = "an output whose elements do not share memory"
+            with refused(f"{name}: expected {reason}, got strides {list(expanded.stride())}"):
+                call.run(call.fresh(**{name: expanded}))
+    call.verify()
