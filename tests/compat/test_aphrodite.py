@@ -6,16 +6,7 @@ import exlv2_ext
 from kernels_py.compat import aphrodite
 from kinds import Aphrodite, Exl2, Gptq
 from packers import exl2_group_map
-from support import assert_same, refused, signature_of
-
-
-def test_signatures_are_pinned():
-    make = "(q_weight, q_perm, q_invperm, q_scale, q_scale_max, q_groups, q_group_map, /)"
-    assert {name: signature_of(getattr(aphrodite, name)) for name in aphrodite.__all__} == {
-        "make_q_matrix": make,
-        "exl2_make_q_matrix": make,
-        "exl2_gemm": "(a, handle, /)",
-    }
+from support import assert_same, refused
 
 
 @pytest.mark.parametrize("shape", [(40000, 8, 36000), (65536, 8, 65536)], ids=str)

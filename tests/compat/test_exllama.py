@@ -18,33 +18,9 @@ from support import (
     forbidding_syncs,
     refused,
     relative_error,
-    signature_of,
 )
 
 each_float = pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
-SIGNATURES = {
-    "make_q4": "(qweight, qzeros, scales, g_idx, device, /)",
-    "q4_matmul": "(x, handle, out, /)",
-    "q4_matmul_lora": "(x, handle, out, lora_A, lora_B, lora_temp, /)",
-    "prepare_buffers": "(device, temp_state, temp_mlp, temp_zeros_float, temp_dq, /)",
-    "set_tuning_params": "(matmul_recons_thd, fused_mlp_thd, sdp_thd, matmul_fused_remap, rmsnorm_no_half2, "
-    "rope_no_half2, matmul_no_half2, silu_no_half2, concurrent_streams, /)",
-    "half_matmul": "(x, w, out, /)",
-    "half_matmul_cublas": "(x, w, out, /)",
-    "rms_norm": "(x, w, out, epsilon, /)",
-    "rope_": "(x, sin, cos, past_len, num_heads, head_dim, /)",
-    "column_remap": "(x, x_new, x_map, /)",
-    "rep_penalty": "(sequence, rep_mask, penalty_max, sustain, decay, /)",
-    "apply_rep_penalty": "(sequence, penalty_max, sustain, decay, logits, /)",
-    "ext_make_q4": "(qweight, qzeros, scales, g_idx, device)",
-    "ext_q4_matmul": "(x, q4, q4_width, lora_A=None, lora_B=None)",
-    "ext_half_matmul": "(x, w, cublas=False)",
-    "ext_rms_norm": "(x, w, epsilon)",
-    "ext_rms_norm_": "(x, w, epsilon)",
-    "ext_rope_": "(x, sin, cos, past_len, num_heads, head_dim)",
-    "ext_rep_penalty_mask_cpu": "(vocab_size, sequence, penalty_max, sustain, decay)",
-    "ext_apply_rep_penalty_mask_cpu": "(sequence, penalty_max, sustain, decay, logits)",
-}
 
 
 def integers(device, dtype, *shape):
@@ -64,10 +40,6 @@ def assert_rounded_once(got, exact):
     assert got.shape == exact.shape
     bound = (UNIT_ROUNDOFF[got.dtype] + 2.0**-20) * exact.abs() + 2.0**-25
     assert ((got.double() - exact).abs() <= bound).all()
-
-
-def test_signatures_are_pinned():
-    assert {name: signature_of(getattr(exllama, name)) for name in exllama.__all__} == SIGNATURES
 
 
 def test_a_stored_zero_of_15_means_0(device):

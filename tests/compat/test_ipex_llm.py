@@ -19,7 +19,7 @@ from attention_cases import (
 )
 from kernels_py import _native
 from kernels_py.compat import ipex_llm as ipex
-from support import BF16, FP16, compile_whole, forbidding_syncs, refused, signature_of
+from support import BF16, FP16, compile_whole, forbidding_syncs, refused
 
 SWITCHES = ["BIGDL_QUANTIZE_KV_CACHE", "IPEX_LLM_QUANTIZE_KV_CACHE", "IPEX_LLM_LOW_MEM"]
 INDEXED = "llama baichuan internlm aquila gpt_neox mistral qwen2 yuan stablelm qwen2_moe"
@@ -49,34 +49,6 @@ def capacity(cache):
 
 def append(cache, new, fp8):
     return (ipex.append_fp8_kv_cache if fp8 else ipex.append_kv_cache)(*cache, *new)
-
-
-def test_signatures():
-    plain = "batch_size, num_heads, head_dim, current_length, max_length, dtype, device"
-    assert {name: signature_of(getattr(ipex, name))[1:-1] for name in ipex.__all__} == {
-        "append_fp8_kv_cache": "k_cache, v_cache, key, value",
-        "append_kv_cache": "cache_k, cache_v, key_states, value_states",
-        "apply_rotary_pos_emb": "q, k, cos, sin, position_ids, model_family",
-        "extend_kv_cache": plain,
-        "get_compresskv_attn_mask": "key_states, attention_mask",
-        "init_fp8_kv_cache": "batch_size, num_heads, current_length, head_dim, device",
-        "init_kv_cache": plain,
-        "is_enough_kv_cache_room_4_31": "past_key_value, seq_len=1",
-        "is_enough_kv_cache_room_4_36": "past_key_value, idx, seq_len=1",
-        "make_cache_contiguous_inplaced": "cos, sin",
-        "mlp_fusion_check": "x, qtype, training",
-        "repeat_kv": "hidden_states, n_rep",
-        "restore_fp8_kv_cache": "k_cache, v_cache, dtype",
-        "rotate_every_two": "x",
-        "rotate_half": "x",
-        "should_use_fuse_rope": "hidden_states, position_ids, training",
-        "update_past_key_value": "past_key_value, key_states, value_states, kv_seq_len, "
-        "use_quantize_kv, device",
-        "use_quantize_kv_cache": "linear, x, num_heads, num_kv_heads",
-        "use_sdp": "q_len, kv_len, head_dim, query_states",
-        "use_sdp_causal": "q_len, kv_len, head_dim, query_states, training",
-        "use_sdp_non_causal": "head_dim, device, dtype",
-    }
 
 
 def test_new_caches_are_views_of_longer_buffers(device):

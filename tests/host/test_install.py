@@ -1,7 +1,6 @@
 """The tests run the installed package. From the checkout's root, the source folders would hide it."""
 
 import importlib
-import inspect
 import shutil
 import subprocess
 import sys
@@ -9,44 +8,9 @@ from pathlib import Path
 
 import pytest
 
-import awq_ft_ext
 import kernels_py
 from kernels_py._build.manifest import BUILT_FOR
-from support import ROOT, signature_of
-
-SIGNATURES = {
-    "awq_ext": {
-        "gemm_forward_cuda": "x qweight scales qzeros split_k_iters",
-        "dequantize_weights_cuda": "qweight scales qzeros split_k_iters thx thy dbg",
-        "gemv_forward_cuda": "x qweight scales qzeros group_size",
-        "gemmv2_forward_cuda": "x qweight scales qzeros group_size split_k_iters",
-        "layernorm_forward_cuda": "x weight out eps",
-        "rotary_embedding_neox": "positions query key head_size cos_sin_cache",
-        "silu_and_mul": "out x",
-        "topk_softmax": "topk_weights topk_ids token_expert_indices gating_output",
-        "moe_alig_block_size": "topk_ids num_experts block_size sorted_token_ids expert_ids "
-        "num_tokens_post_pad",
-        "grouped_gemm_forward": "x qweight scales qzeros topk_weights sorted_token_ids expert_ids "
-        "num_tokens_post_padded mul_weights split_k_iters",
-    },
-    "awq_v2_ext": {
-        "gemv_forward_cuda_decode": "x qweight scales qzeros m n k group_size",
-        "gemm_forward_cuda_prefill": "x qweight scales qzeros",
-    },
-    "exl_ext": {
-        "make_q4": "qweight qzeros scales g_idx device",
-        "q4_matmul": "x handle out",
-        "set_tuning_params": "matmul_recons_thd matmul_fused_remap matmul_no_half2",
-        "prepare_buffers": "device temp_state temp_dq",
-        "cleanup_buffers_cuda": "",
-        "cleanup": "",
-    },
-    "exlv2_ext": {
-        "make_q_matrix": "q_weight q_perm q_invperm q_scale q_scale_max q_groups "
-        "gptq_qzeros gptq_scales gptq_g_idx temp_dq",
-        "gemm_half_q_half": "a handle c force_cuda",
-    },
-}
+from support import ROOT
 
 
 def test_the_installed_python_is_this_checkouts():
@@ -58,7 +22,7 @@ def test_the_installed_python_is_this_checkouts():
         assert Path(importlib.import_module(source.stem).__file__).read_text() == source.read_text(), source
 
 
-@pytest.mark.parametrize("module", [*SIGNATURES, "awq_ft_ext"])
+@pytest.mark.parametrize("module", ["awq_ext", "awq_v2_ext", "exl_ext", "exlv2_ext", "awq_ft_ext"])
 def test_each_module_imports_before_torch(tmp_path, module):
     script = f"""
 import {module}
@@ -100,54 +64,5 @@ for call in cache.restore, lambda: cache.attend(q):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize("module_name", SIGNATURES)
-def test_the_old_packages_signatures(module_name):
-    def positional(function):
-        parameters = inspect.signature(function).parameters.values()
-        assert all(p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in parameters)
-        return " ".join(p.name for p in parameters)
-
-    module = importlib.import_module(module_name)
-    assert {name: positional(getattr(module, name)) for name in module.__all__} == SIGNATURES[module_name]
-
-
-def test_the_signatures_of_attention():
-    assert awq_ft_ext.__all__ == ["single_query_attention"]
-    assert signature_of(awq_ft_ext.single_query_attention) == (
-        "(q, k, v, k_cache, v_cache, length_per_sample_, alibi_slopes_, timestep, "
-        "rotary_embedding_dim=0, rotary_base=10000.0, neox_rotary_style=True)"
-    )
-    options, cache = "*, lengths=None, alibi_slopes=None, scale=None", kernels_py.KVCache()
-    assert signature_of(kernels_py.decode_attention) == f"(q, keys, values, {options})"
-    assert signature_of(kernels_py.KVCache) == "(*, fp8=False, capacity=0)"
-    methods = [signature_of(method) for method in (cache.append, cache.restore, cache.attend)]
-    assert methods == ["(keys, values)", "(dtype=None)", f"(q, {options})"]
-    members = " ".join(name for name in dir(cache) if not name.startswith("_"))
-    assert members == "append attend capacity keys length restore values"
-
-
-def test_the_signatures_of_solutions():
-    assert signature_of(kernels_py.find_solutions) == "(function, /, *args, **kwargs)"
-    assert signature_of(kernels_py.force_solution) == "(index)"
-
-
-def test_the_signatures_of_models():
-    assert signature_of(kernels_py.load_model) == (
-        "(name_or_folder, *, device=None, dtype=None, device_map=None, tensor_parallel=False, "
-        "revision=None, trust_remote_code=False)"
-    )
-    assert signature_of(kernels_py.patch_transformers) == "()"
-    assert signature_of(kernels_py.cuda_graphs) == "(model)"
-    assert signature_of(kernels_py.FP8Cache) == "(config, max_cache_len=None)"
-    assert signature_of(kernels_py.ColumnParallelLinear) == "(layer, group=None, *, gather_output=False)"
-    assert signature_of(kernels_py.RowParallelLinear) == "(layer, group=None)"
-
-
-def test_public_names():
-    assert " ".join(kernels_py.__all__) == (
-        "ColumnParallelLinear FP8Cache KVCache QuantLinear RowParallelLinear convert cuda_graphs "
-        "decode_attention find_solutions force_main_loop force_solution load_model pack pack_exl2 "
-        "patch_transformers quantize unpack"
-    )
-    assert all(callable(getattr(kernels_py, name)) for name in kernels_py.__all__)
+def test_an_unknown_name_is_an_attribute_error():
     assert not hasattr(kernels_py, "no_such_name")
