@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kernels_py._gradients import needs_gradient
+
 
 class Team(NamedTuple):
     group: "dist.ProcessGroup | None"
@@ -39,10 +41,6 @@ class Team(NamedTuple):
         dist.all_gather(parts, y.detach().contiguous(), group=self.group)
         parts[self.rank] = y
         return torch.cat(parts, -1)
-
-
-def needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _sum_of(tensor: Tensor, group: "dist.ProcessGroup | None") -> Tensor:

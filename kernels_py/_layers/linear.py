@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from kernels_py._arguments import FLOAT_DTYPES, reject
+from kernels_py._gradients import needs_gradient
 from kernels_py._layers.awq import GemmStorage, GemvFastStorage, GemvStorage
 from kernels_py._layers.exl2 import Exl2Storage
 from kernels_py._layers.gptq import GptqStorage
@@ -122,7 +123,7 @@ class QuantLinear(nn.Module):
         return y.view(*x.shape[:-1], self.out_features)
 
     def _multiply(self, rows: torch.Tensor, operands: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        if rows.requires_grad and torch.is_grad_enabled():
+        if needs_gradient(rows):
             y: torch.Tensor = _MatmulWithInputGradient.apply(rows, self._storage, *operands)
             return y
         return self._storage.multiply(rows, *operands)

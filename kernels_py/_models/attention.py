@@ -12,7 +12,7 @@ from transformers.masking_utils import sdpa_mask
 
 from kernels_py._arguments import FLOAT_DTYPES
 from kernels_py._attention import fp8_as_bytes
-from kernels_py._layers.collectives import needs_gradient
+from kernels_py._gradients import needs_gradient
 from kernels_py._ops.attention import HEAD_SIZES, decode_attention
 
 NAME = "awq_kernels_sdpa"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from kernels_py._layers.collectives import needs_gradient
+from kernels_py._gradients import needs_gradient
 from kernels_py._models.linear import can_run_as_one
 from kernels_py._ops.activation import silu_and_mul
 from kernels_py._ops.norm import rms_norm

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 
 from kernels_py._arguments import reject
-from kernels_py._layers.collectives import needs_gradient
+from kernels_py._gradients import needs_gradient
 from kernels_py._models import attention
 from kernels_py._ops.copy_kv import copy_kv
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from kernels_py._checkpoints.layer import StoredLayer, blaming
-from kernels_py._layers.collectives import Team, needs_gradient
+from kernels_py._gradients import needs_gradient
+from kernels_py._layers.collectives import Team
 from kernels_py._layers.weights import Weights, has_equal_runs, in_layout, join_columns, take_columns
 from kernels_py._models.blocks import gated, is_silu
 from kernels_py._models.packed import Held, Origin, PackedModule, Split

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from kernels_py._layers.collectives import needs_gradient
+from kernels_py._gradients import needs_gradient
 from kernels_py._models import attention
 from kernels_py._models.linear import can_run_as_one
 from kernels_py._ops.rotary import rotary_neox
