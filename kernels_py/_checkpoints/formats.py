@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from kernels_py._arguments import FLOAT_DTYPES_AND_FP32
+from kernels_py._formats.act_order import groups_in_order, groups_meant_by
 from kernels_py._formats.common import ceil_div, pack_nibbles, unpack_nibbles
 from kernels_py._layers.linear import STORAGES
-from kernels_py._layers.weights import Weights, groups_in_order
+from kernels_py._layers.weights import Weights
 from kernels_py._quantize import MAX_CODE
 
 SYMMETRIC_ZEROS = 0x77777777  # eight zero points of 8, as the gptq layout stores them
@@ -60,8 +61,10 @@ class Gptq(Format):
         tensors = dict(stored.tensors)
         tensors["qzeros"] = _add_to_nibbles(tensors["qzeros"], -self._zero_offset)
         g_idx = tensors.get("g_idx")
-        if g_idx is None or not g_idx.any() or (g_idx == -1).all():  # three ways to say "in order"
+        if g_idx is None or (g_idx == -1).all():  # two more ways to say "in order"
             g_idx = groups_in_order(stored.k, stored.group_size, tensors["qzeros"].device)
+        else:
+            g_idx = groups_meant_by(g_idx, stored.k, stored.group_size)
         return stored._replace(tensors=tensors | {"g_idx": g_idx.int()})
 
     def write(self, weights: Weights) -> dict[str, Tensor]:

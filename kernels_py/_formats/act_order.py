@@ -16,6 +16,15 @@ class Arrangement(NamedTuple):
     groups: torch.Tensor | None = None  # the original group of each new one; None if they are the same
 
 
+def groups_in_order(k: int, group_size: int, device: torch.device | str | None) -> torch.Tensor:
+    return torch.arange(k, dtype=torch.int32, device=device) // group_size
+
+
+def groups_meant_by(g_idx: torch.Tensor, k: int, group_size: int) -> torch.Tensor:
+    """Some old files write zeros for "in order", which can be read only if the group size is known."""
+    return g_idx if g_idx.any() else groups_in_order(k, group_size, g_idx.device)
+
+
 def read_g_idx(g_idx: torch.Tensor, k: int, groups: int) -> torch.Tensor:
     indices = read_indices("g_idx", g_idx, k)
     lowest, highest = int(indices.min()), int(indices.max())

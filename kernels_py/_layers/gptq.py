@@ -8,6 +8,7 @@ from kernels_py import _reference
 from kernels_py._arguments import reject
 from kernels_py._convert import pack
 from kernels_py._formats import gptq
+from kernels_py._formats.act_order import groups_in_order, groups_meant_by
 from kernels_py._formats.common import ceil_div
 from kernels_py._layers.storage import (
     Bits,
@@ -17,7 +18,6 @@ from kernels_py._layers.storage import (
     expect_multiple,
     read_group_size,
 )
-from kernels_py._layers.weights import groups_in_order
 from kernels_py._matrices import GptqMatrix
 from kernels_py._ops import matmul as _ops
 from kernels_py._quantize import quantize
@@ -96,8 +96,7 @@ class GptqStorage(Storage):
         if any(tensor.is_meta for tensor in (layer.qweight, layer.scales, layer.qzeros, layer.g_idx)):
             return
         gptq.check(layer.qweight, layer.scales, layer.qzeros, self.group_size)
-        # Some old files write zeros for "absent". Unlike a handle, a layer has been told its group size.
-        g_idx = layer.g_idx if layer.g_idx.any() else self._groups_in_order("cpu")
+        g_idx = groups_meant_by(layer.g_idx, self.k, self.group_size)
         matrix = GptqMatrix(layer.qweight, layer.scales, layer.qzeros, g_idx)
         self._sorted_group_size = matrix.group_size
         if matrix.sources is not None:

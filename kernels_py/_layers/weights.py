@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernels_py._convert import convert
 from kernels_py._formats import padded_groups
+from kernels_py._formats.act_order import groups_in_order, groups_meant_by
 from kernels_py._formats.common import ceil_div, pack_nibbles, unpack_nibbles
 from kernels_py._pack_exl2 import COLUMN_MULTIPLE
 
@@ -41,10 +42,6 @@ class Weights(NamedTuple):
                 for name, tensor in moved.items()
             }
         )
-
-
-def groups_in_order(k: int, group_size: int, device: torch.device | str | None) -> Tensor:
-    return torch.arange(k, dtype=torch.int32, device=device) // group_size
 
 
 def has_equal_runs(weights: Weights) -> bool:
@@ -164,9 +161,7 @@ def _take_awq_rows(weights: Weights, start: int, count: int) -> Weights:
 
 def _take_gptq_rows(weights: Weights, start: int, count: int) -> Weights:
     """With act-order, a share has part of nearly every group."""
-    g_idx = weights.tensors["g_idx"]
-    if not g_idx.any():  # what some old files write for "in order"
-        g_idx = groups_in_order(weights.k, weights.group_size, g_idx.device)
+    g_idx = groups_meant_by(weights.tensors["g_idx"], weights.k, weights.group_size)
     used, g_idx = g_idx[start : start + count].unique(return_inverse=True)
     size = min(weights.group_size, count)
     if ceil_div(count, size) != len(used):

@@ -11,7 +11,8 @@ from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._checkpoints.formats import FORMATS, SYMMETRIC_ZEROS, specs_of
 from kernels_py._checkpoints.layer import StoredLayer, blaming, for_activations
 from kernels_py._convert import pack
-from kernels_py._layers.weights import Weights, groups_in_order, has_equal_runs, in_layout
+from kernels_py._formats.act_order import groups_in_order
+from kernels_py._layers.weights import Weights, has_equal_runs, in_layout
 from kernels_py._models.skeleton import Place
 from kernels_py._models.survey import NUMBER, Survey
 from kernels_py._quantize import quantize, quantize_symmetric
