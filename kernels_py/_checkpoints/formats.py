@@ -59,7 +59,11 @@ class Gptq(Format):
 
     def read(self, stored: Weights) -> Weights:
         tensors = dict(stored.tensors)
-        tensors["qzeros"] = _add_to_nibbles(tensors["qzeros"], -self._zero_offset)
+        if "qzeros" in tensors:
+            tensors["qzeros"] = _add_to_nibbles(tensors["qzeros"], -self._zero_offset)
+        else:  # compressed-tensors leaves out symmetric ones
+            size = ceil_div(stored.k, stored.group_size), stored.n // 8
+            tensors["qzeros"] = tensors["qweight"].new_full(size, SYMMETRIC_ZEROS)
         g_idx = tensors.get("g_idx")
         if g_idx is None or (g_idx == -1).all():  # two more ways to say "in order"
             g_idx = groups_in_order(stored.k, stored.group_size, tensors["qzeros"].device)
@@ -104,9 +108,6 @@ class PackQuantized(Gptq):
         tensors = {
             ours: stored.tensors[name].t() for name, ours in self._NAMES.items() if name in stored.tensors
         }
-        if "qzeros" not in tensors:
-            size = ceil_div(stored.k, stored.group_size), stored.n // 8
-            tensors["qzeros"] = _add_to_nibbles(tensors["qweight"].new_full(size, SYMMETRIC_ZEROS), 1)
         return super().read(stored._replace(tensors=tensors))
 
     def write(self, weights: Weights) -> dict[str, Tensor]:
