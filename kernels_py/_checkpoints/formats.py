@@ -10,7 +10,7 @@ from torch import Tensor
 from kernels_py._arguments import FLOAT_DTYPES_AND_FP32
 from kernels_py._formats.act_order import groups_in_order, groups_meant_by
 from kernels_py._formats.common import ceil_div, pack_nibbles, unpack_nibbles
-from kernels_py._layers.linear import STORAGES
+from kernels_py._layers.layouts import STORAGES
 from kernels_py._layers.weights import Weights
 from kernels_py._quantize import MAX_CODE
 

@@ -22,8 +22,6 @@ from kernels_py._quantize import quantize
 
 class _AwqStorage(Storage):
     layout: ClassVar[str]
-    k_multiple: ClassVar[int] = 1
-    n_multiple: ClassVar[int] = 1
     group_size: int
 
     def __init__(self, k: int, n: int, group_size: GroupSize) -> None:

@@ -11,10 +11,11 @@ from kernels_py._formats.common import ceil_div
 from kernels_py._layers.storage import Bits, GroupSize, Storage, expect_multiple
 from kernels_py._matrices import Exl2Matrix
 from kernels_py._ops import matmul as _ops
-from kernels_py._pack_exl2 import pack_exl2, padded_columns
+from kernels_py._pack_exl2 import COLUMN_MULTIPLE, pack_exl2, padded_columns
 
 
 class Exl2Storage(Storage):
+    n_multiple = COLUMN_MULTIPLE  # any other N is padded
     derived_names = ("chunks", "sources")
 
     def __init__(self, k: int, n: int, group_size: GroupSize) -> None:

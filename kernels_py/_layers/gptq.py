@@ -24,12 +24,13 @@ from kernels_py._quantize import quantize
 
 
 class GptqStorage(Storage):
+    k_multiple, n_multiple = 8, 8
     derived_names = ("sorted_qweight", "sorted_scales", "sorted_qzeros", "sources")
     group_size: int
 
     def __init__(self, k: int, n: int, group_size: GroupSize) -> None:
-        expect_multiple("in_features", k, 8)
-        expect_multiple("out_features", n, 8)
+        expect_multiple("in_features", k, self.k_multiple)
+        expect_multiple("out_features", n, self.n_multiple)
         size = read_group_size(group_size)
         if size <= 0 and size != -1:
             reject("group_size", "-1 or a positive number", size)

@@ -8,19 +8,10 @@ from torch import nn
 
 from kernels_py._arguments import FLOAT_DTYPES, reject
 from kernels_py._gradients import needs_gradient
-from kernels_py._layers.awq import GemmStorage, GemvFastStorage, GemvStorage
-from kernels_py._layers.exl2 import Exl2Storage
-from kernels_py._layers.gptq import GptqStorage
+from kernels_py._layers.layouts import STORAGES
 from kernels_py._layers.storage import Bits, GroupSize, Storage
 from kernels_py._layers.weights import Weights
 
-STORAGES: dict[str, Callable[[int, int, GroupSize], Storage]] = {
-    "gemm": GemmStorage,
-    "gemv": GemvStorage,
-    "gemv_fast": GemvFastStorage,
-    "gptq": GptqStorage,
-    "exl2": Exl2Storage,
-}
 Layer = TypeVar("Layer", bound="QuantLinear")
 
 
@@ -61,7 +52,7 @@ class QuantLinear(nn.Module):
         super().__init__()
         if layout not in STORAGES:
             reject("layout", f"one of {', '.join(STORAGES)}", repr(layout))
-        self._storage = STORAGES[layout](in_features, out_features, group_size)
+        self._storage: Storage = STORAGES[layout](in_features, out_features, group_size)
         self.in_features, self.out_features = in_features, out_features
         self.layout, self.group_size = layout, self._storage.group_size
         blank = self._storage.blank(device)

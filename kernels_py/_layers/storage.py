@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -15,6 +15,9 @@ GroupSize = int | Mapping[int, int]
 class Storage(ABC):
     """The tensors are the layer's buffers, where torch's tools can see them. This holds the rest."""
 
+    # The packed tensors hold whole multiples of these, and can be cut only between them.
+    k_multiple: ClassVar[int] = 1
+    n_multiple: ClassVar[int] = 1
     # Buffers that `prepare` derives, which are None until then and are never saved.
     derived_names: tuple[str, ...] = ()
 

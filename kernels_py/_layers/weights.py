@@ -10,7 +10,7 @@ from kernels_py._convert import convert
 from kernels_py._formats import padded_groups
 from kernels_py._formats.act_order import groups_in_order, groups_meant_by
 from kernels_py._formats.common import ceil_div, pack_nibbles, unpack_nibbles
-from kernels_py._pack_exl2 import COLUMN_MULTIPLE
+from kernels_py._layers.layouts import STORAGES
 
 # For each tensor that has an axis along N: that axis, and the columns in a step along it.
 _COLUMN_AXES = {
@@ -20,8 +20,6 @@ _COLUMN_AXES = {
     "gptq": {"qweight": (1, 1), "scales": (1, 1), "qzeros": (1, 8), "bias": (0, 1)},
     "exl2": {"q_weight": (1, 1), "q_scale": (1, 8), "bias": (0, 1)},
 }
-_COLUMN_MULTIPLES = {"gemm": 8, "gemv": 1, "gemv_fast": 4, "gptq": 8, "exl2": COLUMN_MULTIPLE}
-_ROW_MULTIPLES = {"gemm": 1, "gemv": 8, "gemv_fast": 64, "gptq": 8}
 
 
 class Weights(NamedTuple):
@@ -100,13 +98,13 @@ def join_columns(parts: Sequence[Weights]) -> Weights:
 
 
 def columns_of_a_share(layout: str, n: int, shares: int) -> int:
-    return _share("outputs", n, shares, layout, _COLUMN_MULTIPLES[layout])
+    return _share("outputs", n, shares, layout, STORAGES[layout].n_multiple)
 
 
 def rows_of_a_share(layout: str, k: int, group_size: int, shares: int) -> int:
     if layout == "exl2":
         raise ValueError("cannot split EXL2's inputs: its rows are stored permuted, in groups of many widths")
-    rows = _share("inputs", k, shares, layout, _ROW_MULTIPLES[layout])
+    rows = _share("inputs", k, shares, layout, STORAGES[layout].k_multiple)
     if layout != "gptq" and rows % group_size != 0 and group_size % rows != 0:
         raise ValueError(
             f"cannot split {k} inputs {shares} ways: a share of {rows} would cut through a group of "

@@ -17,7 +17,7 @@ import packers
 from checkpoints import gptq, write_tensors
 from kernels_py._cli import main
 from kernels_py._cli.convert import FORMATS
-from kernels_py._layers.linear import STORAGES
+from kernels_py._layers.layouts import STORAGES
 from support import ROOT
 
 DATA = ROOT / "tests/data"
