@@ -54,11 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted)
     inputs = _encode(arguments, tokenizer).to(device)
     length = inputs["input_ids"].shape[1] + arguments.max_new_tokens
-    if length > (
-        limit := checkpoint.config.get("max_position_embeddings")
-        or checkpoint.config.get("n_positions")
-        or length
-    ):
+    if (limit := _length_limit(checkpoint.config)) and length > limit:
         raise ValueError(f"the prompt and --max-new-tokens come to {length} tokens; the model holds {limit}")
     with contextlib.ExitStack() as stack:
         if is_split:
@@ -87,6 +83,11 @@ def run(arguments: argparse.Namespace) -> int:
             _generate(model, inputs, length, streamer, arguments.fp8_cache, is_split)
         _tell(f"{streamer.summary()}; peak {_peak_memory(device)}")
     return 0
+
+
+def _length_limit(config: dict[str, Any]) -> int | None:
+    places, keys = (config.get("text_config") or {}, config), ("max_position_embeddings", "n_positions")
+    return next((place[key] for place in places for key in keys if place.get(key)), None)
 
 
 def _generate(model: Any, inputs: Any, length: int, streamer: Any, is_fp8: bool, is_split: bool) -> None:

@@ -5,7 +5,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from checkpoints import CACHE, VOCABULARY, make_pair
+from checkpoints import CACHE, MODELS, VOCABULARY, make_pair
 from kernels_py import FP8Cache, load_model
 from kernels_py._ops import matmul as _ops
 
@@ -75,3 +75,16 @@ def test_it_names_what_is_wrong(cli, tmp_path):
     assert "is for rounding a dense model" in refusal(
         add_tokenizer(make_pair(tmp_path).packed), "--group-size", 64
     )
+
+
+def test_the_length_limit_of_a_model_with_a_text_config_is_checked(cli, tmp_path):
+    text = MODELS["llama"] | {"model_type": "llama", "max_position_embeddings": 16}
+    vision = {"model_type": "clip_vision_model", "hidden_size": 8, "intermediate_size": 8}
+    vision |= {"num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.LlavaConfig(text_config=text, vision_config=vision)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    command = "generate", "--model", add_tokenizer(tmp_path), "--device", "cpu", "--prompt", "w5 w6"
+    status, _, err = cli(*command, "--max-new-tokens", 15)
+    assert status == 1
+    assert "come to 17 tokens; the model holds 16" in err
+    assert cli(*command, "--max-new-tokens", 14)[0] == 0
