@@ -1,6 +1,7 @@
 """The awq-kernels command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -33,11 +34,23 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    try:
+        try:
+            return _run(build_parser().parse_args(argv))
+        finally:
+            print(end="", flush=True)  # at exit it would be too late to catch
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        return 141  # as if ended by SIGPIPE
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
         for extension in extensions.values():
             extension.settle(may_compile=False)
         status: int = COMMANDS[arguments.command].run(arguments)
+    except BrokenPipeError:
+        raise
     except (ValueError, RuntimeError, OSError) as error:
         print(f"awq-kernels {arguments.command}: {error}", file=sys.stderr)
         return 1

@@ -1,4 +1,5 @@
 import itertools
+import os
 import re
 import subprocess
 import sys
@@ -41,6 +42,18 @@ def test_runs_as_a_module(tmp_path):
     assert (
         subprocess.check_output([sys.executable, "-m", "kernels_py", "--version"], cwd=tmp_path) == b"0.1.0\n"
     )
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows reports a closed pipe as an invalid argument")
+@pytest.mark.parametrize("unbuffered", ["", "1"], ids=["buffered", "unbuffered"])
+def test_it_ends_quietly_when_its_reader_has_gone(tmp_path, monkeypatch, unbuffered):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        command = [sys.executable, "-m", "kernels_py", "info", "--device", "cpu"]
+        result = subprocess.run(command, cwd=tmp_path, stdout=pipe, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (141, b"")
 
 
 def test_info_names_the_build_and_the_paths(cli, device):
