@@ -9,7 +9,7 @@ import torch
 
 from kernels_py._arguments import FLOAT_DTYPES
 from kernels_py._checkpoints.formats import CODE_NAMES, FORMATS
-from kernels_py._checkpoints.scheme import Scheme, find_scheme, read_scheme
+from kernels_py._checkpoints.scheme import SIDE_FILES, Scheme, find_scheme, read_scheme
 from kernels_py._checkpoints.shards import OTHER_WEIGHTS, Entry, Shards, find_files, read_json
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"]
@@ -58,6 +58,14 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None
             raise ValueError(f"{name} holds packed tensors ({min(found)}), but no quantization config")
         scheme = read_scheme({"quant_method": "exl2"})  # older ones do not say so
     return Checkpoint(folder, config, scheme, shards)
+
+
+def folder_of_configs(name: str) -> Path:
+    """For a folder, a config.json or a hub name. Nothing else is fetched."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        return _download(name, None, ["config.json", *SIDE_FILES])
+    return path if path.is_dir() else path.parent
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -35,6 +35,18 @@ class Scheme(NamedTuple):
     def rule_for(self, layer: str) -> Rule | None:
         return next((rule for pattern, rule in self.rules if pattern.match(layer)), None)
 
+    def leaves_dense(self, layer: str) -> bool:
+        """By the config's word, for when there are no tensors to tell."""
+        return (
+            self.rule_for(layer) is None
+            or any(f".{part}." in f".{layer}." for part in self.config.get("modules_to_not_convert") or ())
+            or any(
+                _target_pattern(target).match(layer)
+                for target in map(str, self.config.get("ignore") or ())
+                if not _is_class(target)
+            )
+        )
+
 
 _EVERY_LAYER = re.compile("")
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from checkpoints import compressed, gptq
 from fake_card import GPU, TARGET
 from kernels_py._cli import build_parser, info, tune
 from kernels_py._cli.tune.dense import DenseShape
@@ -52,7 +53,11 @@ def test_a_models_layers_are_tuned_apart_and_fused_and_its_head_as_dense(folder)
     ("quantization", "layout", "group_sizes"),
     [
         (AWQ, "gemv", {64}),
-        ({"quant_method": "awq", "group_size": 32}, "gemm", {32}),
+        ({"quant_method": "awq", "bits": 4, "group_size": 32}, "gemm", {32}),
+        ({"quant_method": "AWQ", "w_bit": 4, "q_group_size": 32, "backend": "llm-awq"}, "gemv", {32}),
+        (compressed(), "gptq", {32}),
+        (compressed(actorder="group"), "gptq_act_order", {32}),
+        (gptq(dynamic={"+:.*self_attn": {"group_size": 64}}), "gptq", {64}),
         ({"quant_method": "gptq", "bits": 4, "group_size": -1}, "gptq", {256, 384, 896}),
         ({"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}, "gptq_act_order", {32}),
         ({"quant_method": "exl2", "bits": 4.25, "version": "0.2.3"}, "exl2", {128}),
@@ -72,8 +77,28 @@ def test_options_come_before_the_model(folder):
     assert ({(job.group_size, job.dtype) for job in jobs}, dense) == ({(32, BF16)}, [])
 
 
-def test_layers_that_a_checkpoint_left_unquantized_are_dense(folder):
-    quantization = AWQ | {"modules_to_not_convert": ["self_attn", "gate"]}
+@pytest.mark.parametrize("file", ["", "config.json"], ids=["folder", "file"])
+def test_a_quantization_config_in_a_file_of_its_own_is_read(folder, tmp_path, file):
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32}))
+    jobs, _ = work_of("--model", f"{folder(LLAMA)}/{file}")
+    assert {(job.layout, job.group_size) for job in jobs} == {("gptq", 32)}
+
+
+def test_a_model_of_another_method_is_tuned_in_the_layouts_given(folder):
+    model = folder(LLAMA, quantization_config={"quant_method": "fp8"})
+    assert work_of("--model", model, "--layouts", "gemm") == work_of("--model", folder(LLAMA))
+
+
+@pytest.mark.parametrize(
+    "quantization",
+    [
+        AWQ | {"modules_to_not_convert": ["self_attn", "gate"]},
+        gptq(dynamic={"-:.*self_attn": {}}),
+        compressed() | {"ignore": ["lm_head", "re:.*self_attn", "LlamaRotaryEmbedding"]},
+    ],
+    ids=["awq", "gptq", "compressed"],
+)
+def test_layers_that_a_checkpoint_left_unquantized_are_dense(folder, quantization):
     jobs, dense = work_of("--model", folder(LLAMA, quantization_config=quantization))
     assert shapes_of(jobs) == ["256x896", "896x256", "256x1792"]
     assert [f"{k}x{n}" for k, n, _ in dense] == [*ATTENTION, "256x1001"]
@@ -127,7 +152,9 @@ def test_bad_options_get_one_line_and_write_nothing(cli, table_path, options, me
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 8}}, "is not quantized as 4-bit"),
+        (LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 8}}, "8-bit weights are not"),
+        (LLAMA | {"quantization_config": gptq(checkpoint_format="marlin")}, "'marlin' is not supported"),
+        (LLAMA | {"quantization_config": gptq(group_size=0)}, "expected -1 or a positive group_size"),
         (LLAMA | {"quantization_config": {"quant_method": "fp8"}}, "give --layouts"),
         (LLAMA | {"hidden_size": "wide"}, "hidden_size"),
         ({"model_type": "vit"}, "vit is not a causal language model; give --shapes"),

@@ -104,12 +104,10 @@ def jobs_for(wanted: Model, arguments: argparse.Namespace) -> Iterator[Job]:
     if (wanted.dtype, arguments.scale_dtype) == ("float16", "bfloat16"):
         reject("--scale-dtype", "float16 when --dtype is float16", arguments.scale_dtype)
     dtype, scale_dtype = options.DTYPES[wanted.dtype], options.DTYPES[arguments.scale_dtype]
+    if wanted.unsupported and wanted.shapes and not arguments.layouts:
+        raise ValueError(f"{arguments.model}: {wanted.unsupported}; give --layouts")
     layouts = arguments.layouts or [wanted.layout]
     for layout, shape in dict.fromkeys(itertools.product(layouts, wanted.shapes)):
-        if layout is None:
-            raise ValueError(
-                f"{arguments.model} is not quantized as 4-bit AWQ or GPTQ, or EXL2; give --layouts"
-            )
         if reason := _misfit(layout, shape, wanted.group_size):
             if arguments.shapes:
                 raise ValueError(f"cannot tune {layout} {shape}: {reason}")

@@ -1,8 +1,9 @@
 """Reads a Hugging Face model's products from its configuration alone."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -11,15 +12,17 @@ from kernels_py._cli.tune.dense import DenseShape
 from kernels_py._cli.tune.workloads import Shape
 from kernels_py._models.siblings import SIBLINGS
 
-AWQ_LAYOUTS = ("gemm", "gemv", "gemv_fast")
+if TYPE_CHECKING:  # it needs safetensors, which comes with transformers
+    from kernels_py._checkpoints.scheme import Scheme
 
 
 class Model(NamedTuple):
     shapes: tuple[Shape, ...] = ()
     dense: tuple[DenseShape, ...] = ()
-    layout: str | None = "gemm"  # None if it is quantized in a way that no layout holds
+    layout: str = "gemm"
     group_size: int = 128
     dtype: str = "float16"
+    unsupported: str = ""  # the reason, if it is quantized in a way that no layout holds
 
 
 def read(name: str) -> Model:
@@ -29,11 +32,17 @@ def read(name: str) -> Model:
     import transformers
     from huggingface_hub.errors import StrictDataclassError
 
+    from kernels_py._checkpoints.checkpoint import folder_of_configs
+    from kernels_py._checkpoints.scheme import UnsupportedError, find_scheme
+
     try:
         config: Any = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except StrictDataclassError as error:
         raise ValueError(f"the configuration of {name} is not valid: {error}") from error
-    quantization = getattr(config, "quantization_config", None) or {}
+    try:
+        scheme, plain = find_scheme(config.to_dict(), folder_of_configs(name)), Model()
+    except UnsupportedError as error:  # its shapes still serve, with --layouts
+        scheme, plain = None, Model(unsupported=str(error))
     text_config = config.get_text_config()
     if type(text_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"--model: {config.model_type} is not a causal language model; give --shapes")
@@ -42,18 +51,27 @@ def read(name: str) -> Model:
 
     def stays_dense(name: str) -> bool:
         if model.get_submodule(name) is model.get_output_embeddings():
-            return not quantization.get("lm_head")
-        return any(f".{part}." in f".{name}." for part in quantization.get("modules_to_not_convert") or ())
+            return not (scheme and scheme.config.get("lm_head"))
+        return scheme is not None and scheme.leaves_dense(name)
 
     linears = dict(_linear_layers(model))
     packed = {name: Shape(k, n) for name, (k, n, _) in linears.items() if not stays_dense(name)}
-    return Model(
-        tuple(dict.fromkeys([*packed.values(), *_fused(packed), *_experts(model, text_config)])),
-        tuple(dict.fromkeys(shape for name, shape in linears.items() if name not in packed)),
-        _layout(quantization),
-        int(quantization.get("group_size") or Model().group_size),
-        "bfloat16" if config.dtype == torch.bfloat16 else "float16",
+    return (_quantized_as(scheme, packed) if scheme else plain)._replace(
+        shapes=tuple(dict.fromkeys([*packed.values(), *_fused(packed), *_experts(model, text_config)])),
+        dense=tuple(dict.fromkeys(shape for name, shape in linears.items() if name not in packed)),
+        dtype="bfloat16" if config.dtype == torch.bfloat16 else "float16",
     )
+
+
+def _quantized_as(scheme: "Scheme", layers: Iterable[str]) -> Model:
+    """With the layout and the group size of most layers."""
+    from kernels_py._checkpoints.formats import FORMATS
+
+    layout, rules = FORMATS[scheme.format].layout, Counter(filter(None, map(scheme.rule_for, layers)))
+    if layout == "exl2" or not rules:  # EXL2's config states no group size
+        return Model(layout=layout)
+    usual = max(rules, key=rules.__getitem__)
+    return Model(layout="gptq_act_order" if usual.needs_order else layout, group_size=usual.group_size)
 
 
 def _linear_layers(model: torch.nn.Module) -> Iterator[tuple[str, DenseShape]]:
@@ -83,17 +101,3 @@ def _experts(model: torch.nn.Module, config: Any) -> Iterator[Shape]:
             yield from (Shape(hidden, inner), Shape(inner, hidden))
             if isinstance(top := getattr(config, "num_experts_per_tok", None), int):
                 yield from (Shape(hidden, 2 * inner, len(stack), top), Shape(inner, hidden, len(stack), top))
-
-
-def _layout(quantization: Mapping[str, Any]) -> str | None:
-    method = quantization.get("quant_method")
-    if not quantization:
-        return Model().layout
-    if method == "exl2":
-        return "exl2"
-    if quantization.get("bits", 4) != 4:
-        return None
-    if method == "gptq":
-        return "gptq_act_order" if quantization.get("desc_act") else "gptq"
-    version = str(quantization.get("version") or quantization.get("format") or "gemm").lower()
-    return version if method == "awq" and version in AWQ_LAYOUTS else None
