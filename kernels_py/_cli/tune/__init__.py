@@ -99,8 +99,7 @@ def settle(arguments: argparse.Namespace) -> Model:
 
 def jobs_for(wanted: Model, arguments: argparse.Namespace) -> Iterator[Job]:
     """A shape that a layout cannot hold is an error if the user gave it, and otherwise left out."""
-    if wanted.group_size <= 0 and wanted.group_size != -1:
-        reject("--group-size", "a positive number or -1", wanted.group_size)
+    options.expect_group_size(wanted.group_size)
     if (wanted.dtype, arguments.scale_dtype) == ("float16", "bfloat16"):
         reject("--scale-dtype", "float16 when --dtype is float16", arguments.scale_dtype)
     dtype, scale_dtype = options.DTYPES[wanted.dtype], options.DTYPES[arguments.scale_dtype]
