@@ -26,6 +26,11 @@ def reject(name: str, expected: str, got: object) -> NoReturn:
     raise ValueError(f"{name}: expected {expected}, got {got}")
 
 
+def expect_is_tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        reject(name, "a tensor", None if value is None else type(value).__name__)
+
+
 def expect_dtype(name: str, tensor: torch.Tensor, allowed: Sequence[torch.dtype]) -> None:
     if tensor.dtype not in allowed:
         reject(name, " or ".join(map(name_of, allowed)), name_of(tensor.dtype))
@@ -56,9 +61,8 @@ def expect_writable(name: str, tensor: torch.Tensor) -> None:
 
 def expect_same_device(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
     """Also refuses None, which the dispatcher lets through."""
-    for label, value in (other_name, other), (name, tensor):
-        if value is None:
-            reject(label, "a tensor", None)
+    expect_is_tensor(other_name, other)
+    expect_is_tensor(name, tensor)
     if tensor.device != other.device:
         reject(name, f"the device of {other_name} ({other.device})", tensor.device)
 
@@ -74,8 +78,7 @@ def expect_on_device_of(other_name: str, other: torch.Tensor, **tensors: torch.T
 
 
 def expect_width(x: torch.Tensor, k: int) -> None:
-    if x is None:
-        reject("x", "a tensor", None)
+    expect_is_tensor("x", x)
     if x.dim() != 2 or x.shape[1] != k:
         reject("x", f"shape [M, {k}]", list(x.shape))
 
@@ -93,9 +96,8 @@ def is_absent(tensor: torch.Tensor | None) -> bool:
 
 def expect_present(**tensors: torch.Tensor | None) -> None:
     for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor):
-            reject(name, "a tensor", None if tensor is None else type(tensor).__name__)
-        if tensor.is_meta:
+        expect_is_tensor(name, tensor)
+        if is_absent(tensor):
             reject(name, "a tensor with data", "a meta tensor")
 
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from kernels_py._arguments import expect_is_tensor as _expect_is_tensor
 from kernels_py._arguments import reject as _reject
 from kernels_py._formats.awq_gemv_fast import read_shape as _read_shape
 from kernels_py._ops.matmul import awq_gemv_fast as _gemv_fast
@@ -36,8 +37,8 @@ def gemm_forward_cuda_prefill(
 
 
 def _as_rows(x: torch.Tensor, qweight: torch.Tensor) -> torch.Tensor:
-    if x is None or qweight is None:
-        _reject("x" if x is None else "qweight", "a tensor", None)
+    _expect_is_tensor("x", x)
+    _expect_is_tensor("qweight", qweight)
     k, _ = _read_shape(qweight)
     if x.dim() == 0 or x.shape[-1] != k:
         _reject("x", f"shape [..., {k}]", list(x.shape))

@@ -16,6 +16,7 @@ class Attend(Call):
     """Arguments have the names of the case's attributes."""
 
     names = "q", "keys", "values", "lengths", "slopes", "scale"
+    beyond_the_oracle = "lengths", "timestep"
 
     def __init__(self, case):
         self.case, self.arguments = case, {name: getattr(case, name) for name in self.names}
@@ -26,7 +27,7 @@ class Attend(Call):
 
     def check(self, results, **arguments):
         (out, *caches), case = results, copy.copy(self.case)
-        vars(case).update(copied(arguments, compact))
+        vars(case).update(copied(arguments, compact), dtype=arguments["q"].dtype)
         before = case.snapshot()
         vars(case).update(zip(self.written, map(compact, caches), strict=True))
         case.verify(out, before)

@@ -77,6 +77,8 @@ class Call:
     read_once = ()  # by a handle, so that later changes go unseen
     on_any_device = ()
     needs_dense_rows = ()
+    unchecked = ("split_k_iters", "thx", "thy", "dbg", "force_cuda", "temp_dq")  # they are ignored
+    beyond_the_oracle = ()  # another value may be valid, and mean weights or positions that it does not know
 
     def __getitem__(self, name):
         return self.arguments[name]

@@ -16,6 +16,7 @@ class Product(Call):
 
     function = staticmethod(awq_ext.gemm_forward_cuda)
     holds_the_promised_error = True
+    beyond_the_oracle = "group_size", "g_idx"
 
     def __init__(self, layer, m, dtype=FP16):
         self.layer = layer
@@ -154,6 +155,7 @@ def product_with(layer, m, dtype=FP16):
 
 class Dequantize(Call):
     function = staticmethod(awq_ext.dequantize_weights_cuda)
+    beyond_the_oracle = ("qweight",)
 
     def __init__(self, experts):
         """Takes a calls.Experts, or a Layer."""

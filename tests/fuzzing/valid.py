@@ -1,0 +1,193 @@
+"""Random valid calls. Each maker takes a random.Random and a device, and returns a Call."""
+
+import math
+
+import torch
+
+import attention_cases
+import kinds
+from attention_calls import CopyKv, attention_of
+from calls import FP32, Activation, Align, Experts, Grouped, Norm, Rotary, TopK, skewed_ids, uniform_ids
+from kernels_py._plans import Override, overriding
+from product_calls import Dequantize, product_with
+from support import BF16, DTYPES, FP16, GPU_PATHS, can_run
+from views import VIEWS
+
+FLOATS = FP16, BF16, FP32
+GROUP_SIZES = 1, 3, 8, 16, 24, 96, 160, 192, 256, *[32, 64, 128, 128] * 4
+
+
+def size(draw, most, least=1):
+    """Small ones are as likely as large ones, and a third lie at the edge of a power of two."""
+    value = round(math.exp(draw.uniform(0, math.log(most))))
+    if draw.random() < 1 / 3:
+        value = 2 ** round(math.log2(value)) + draw.choice([-1, 0, 1])
+    return max(least, min(value, most))
+
+
+def multiple(draw, most, steps):
+    step = draw.choice(steps)
+    return step * size(draw, max(1, most // step))
+
+
+def tokens(draw, most):
+    return 0 if draw.random() < 0.02 else size(draw, most)
+
+
+def scaled(device, most):
+    """The CPU has no tiles or splits to fill."""
+    return most if device.type == "cuda" else most // 8
+
+
+def matrix_shape(draw, device, holds):
+    while True:
+        group_size, most = draw.choice(GROUP_SIZES), scaled(device, 8192)
+        k = multiple(draw, most, [group_size, group_size, math.lcm(group_size, 64), 8, 32])
+        n = multiple(draw, scaled(device, 4608), [1, 4, 8, 32, 32, 32, 128])
+        shape = k, n, k if draw.random() < 0.1 else min(group_size, k)
+        if k * n <= 2**22 and holds(*shape):
+            return shape
+
+
+def product(draw, device):
+    kind = draw.choice([kind for kind in kinds.KINDS.values() if can_run(kind.layout, device)])
+    if draw.random() < 0.5:  # or EXL2's many kinds would outnumber the rest
+        kind = draw.choice([kind for kind in kinds.LAYOUTS.values() if can_run(kind.layout, device)])
+    dtype, scale_dtype = draw.choice(list(DTYPES.values()))
+    while True:
+        layer = kind(*matrix_shape(draw, device, kind.holds), device, scale_dtype, draw.random() < 0.7)
+        is_refused = isinstance(layer, kinds.ActOrder) and len(layer.zeros) > 1 and not layer.g_idx.any()
+        if not is_refused:
+            break
+    call = product_with(layer, tokens(draw, scaled(device, 4400)), dtype)
+    call.holds_the_promised_error = kind is not kinds.Exl2Subnormal  # whose results underflow
+    return call
+
+
+def random_experts(draw, device, scale_dtype):
+    k, n, group_size = matrix_shape(draw, device, lambda k, n, g: k % g == n % 8 == 0 and k * n <= 2**18)
+    return Experts(size(draw, 24), k, n, group_size, device, scale_dtype, draw.random() < 0.7)
+
+
+def dequantize(draw, device):
+    return Dequantize(random_experts(draw, device, draw.choice([FP16, BF16])))
+
+
+def grouped(draw, device):
+    dtype, scale_dtype = draw.choice(list(DTYPES.values()))
+    experts = random_experts(draw, device, scale_dtype)
+    ids = draw.choice([uniform_ids, skewed_ids])(tokens(draw, 200), size(draw, 8), experts.count)
+    call = Grouped(experts, ids, dtype, shared=draw.random() < 0.5, mul_weights=draw.random() < 0.5)
+    return call.scramble(draw.random()) if ids.numel() and draw.random() < 0.2 else call
+
+
+def attention(draw, device):
+    kind, dtype = draw.choice([*attention_cases.KINDS.values(), attention_cases.Masked]), draw.choice(FLOATS)
+    step = 16 // dtype.itemsize if kind is attention_cases.Ring else 4
+    head_size, kv_heads = multiple(draw, 256, [step, 16, 64]), size(draw, 4)
+    batch, room = tokens(draw, 8), size(draw, scaled(device, 4000))
+    options = {
+        "batch": batch,
+        "heads": (kv_heads * size(draw, 20), kv_heads),
+        "size": head_size,
+        "room": room,
+    }
+    if draw.random() < 0.6:
+        options["lengths"] = [
+            draw.choice([-1, 0, 2**31 - 2, *[size(draw, 2 * room)] * 7]) for _ in range(batch)
+        ]
+    if kind is attention_cases.Ring:
+        options["timestep"] = size(draw, 3 * room) - 1
+        options["rotary"] = 2 * draw.randint(0, head_size // 2), draw.choice([1e4, 5e5]), draw.random() < 0.5
+    else:
+        options["scale"] = draw.choice([None, 0.05, -0.1])
+    return attention_of(kind(device, dtype, alibi=draw.random() < 0.3, **options))
+
+
+def copy(draw, device):
+    dtype, shape = draw.choice(FLOATS), (tokens(draw, 4), size(draw, 8), size(draw, 100), size(draw, 256))
+    return CopyKv(device, shape, *draw.choice([(dtype, dtype), (dtype, torch.uint8), (torch.uint8, dtype)]))
+
+
+def row_shape(draw, device):
+    return tokens(draw, 40), *[3] * draw.randrange(2), multiple(draw, scaled(device, 40_000), [1, 8])
+
+
+def norm(draw, device):
+    return Norm(device, row_shape(draw, device), draw.choice(FLOATS), draw.choice([1e-6, 1e-2]))
+
+
+def activation(draw, device):
+    return Activation(device, row_shape(draw, device), draw.choice(FLOATS))
+
+
+def rotary(draw, device):
+    head_size, heads = multiple(draw, 256, [2, 16]), (size(draw, 32), size(draw, 8))
+    rotated = draw.choice([head_size, 2 * draw.randint(1, head_size // 2)])
+    call = Rotary(device, (tokens(draw, 40), size(draw, 3)), heads, head_size, rotated, draw.choice(FLOATS))
+    call["positions"].sub_(draw.choice([0, 20, -20]))  # some leave the table
+    return call
+
+
+def topk(draw, device):
+    experts = size(draw, 1200)
+    call = TopK(device, tokens(draw, 50), experts, size(draw, min(experts, 40)))
+    if draw.random() < 0.3:
+        call["gating_output"].round_()  # ties
+    return call
+
+
+def align(draw, device):
+    experts = size(draw, 4096)
+    ids = draw.choice([uniform_ids, skewed_ids])(
+        tokens(draw, 1500), size(draw, 8), experts + 1
+    ) - draw.randrange(2)
+    return Align(device, ids.to(draw.choice([torch.int32, torch.int64])), experts, size(draw, 64))
+
+
+SHARES = {product: 60, grouped: 10, attention: 12, dequantize: 3, copy: 2} | {
+    norm: 3,
+    activation: 2,
+    rotary: 3,
+    topk: 2,
+    align: 3,
+}
+
+
+def random_call(draw, device):
+    [make] = draw.choices(list(SHARES), SHARES.values())
+    return make(draw, device)
+
+
+def random_plan(draw, device, call):
+    """The planner's choice, or any candidate of any main loop that can run the call."""
+    if device.type != "cuda" or not hasattr(call, "problem") or draw.random() < 0.25:
+        return Override()
+    problem, paths = call.problem(), []
+    for override in GPU_PATHS.values():
+        with overriding(override):
+            if not problem.obstacles()[override.loop]:
+                # The more plans a loop has, the more often it is drawn, and wgmma serves the fewest shapes.
+                weight = {"wgmma": 6, "mma": 2}.get(override.loop, 1)
+                paths += [override._replace(candidate=draw.randrange(len(problem.candidates())))] * weight
+    call.holds_the_promised_error = False  # it takes the planner's choice, where few weights differ
+    return draw.choice(paths)
+
+
+def random_views(draw, call):
+    views = {}
+    for view in draw.sample(list(VIEWS.values()), draw.choice([0, 0, 1, 3])):
+        views |= {name: tensor for name, tensor in call.viewed(view).items() if draw.random() < 0.5}
+    return views
+
+
+def check(draw, device):
+    """Returns what was tried, for the run's tally."""
+    call = random_call(draw, device)
+    with overriding(random_plan(draw, device, call)):
+        call.verify(**random_views(draw, call))
+        if not hasattr(call, "problem"):
+            return type(call).__name__
+        problem = call.problem()
+        loop = problem.plan().loop if device.type == "cuda" else "PyTorch"
+        return f"{'grouped' if problem.experts else problem.layout} on {loop}"
