@@ -16,9 +16,11 @@ from kernels_py import decode_attention
 from kernels_py._bench.measure import require_close
 from kernels_py._bench.mixture import Experts, Routing
 from kernels_py._bench.samples import Weights
+from kernels_py._native import extension_of_layout
 from kernels_py._ops.attention import decode_attention as masked_attention
 from kernels_py._ops.copy_kv import copy_kv
 from kernels_py._plans import Problem, overriding
+from kinds import ActOrder
 from support import BF16, DTYPES, FP16, GPU_PATHS
 
 FP32, INT32 = torch.float32, torch.int32
@@ -82,11 +84,12 @@ def attention():
         slopes = torch.rand(heads) / 8
         yield *step, lengths, slopes, 0, size, 10000, heads == 9
         yield decode, q, as_fp8(keys), as_fp8(values), lengths, slopes
+        mask = torch.rand(4, context) < torch.tensor([[0], [0.1], [0.9], [1]])
+        caches = (keys, values) if (heads == 9) == (dtype == BF16) else map(as_fp8, (keys, values))
+        yield masked_attention, q, *caches, None, None, None, mask
         if dtype != BF16:  # no address depends on which 16-bit type it is
             yield *step, None, None, context - 1, size // 4 * 2, 10000, heads != 9
             yield decode, q, keys, values, lengths if heads == 9 else None
-            mask = torch.rand(4, context) < torch.tensor([[0], [0.1], [0.9], [1]])
-            yield masked_attention, q, keys, values, None, None, None, mask
     for dtype, size in (FP16, 64), (FP16, 144), (FP32, 8):  # more blocks than SMs, so each has fewer warps
         yield decode, normal(dtype, 40, 4, size), *(normal(dtype, 40, 4, 19, size) for _ in range(2))
     unaligned = (normal(FP16, 1, 2, 150, 64, offset=1) for _ in range(2))
@@ -152,11 +155,32 @@ def hostile(routing, slots, experts):
     return places, owners, torch.tensor([HIGHEST], dtype=INT32)
 
 
+def helpers():
+    """The kernels that only a rare product, or the benchmark, launches."""
+    k = 2**17 + 8  # a row that no shared memory holds
+    layer = ActOrder(k, 8, k // 3 + 1, "cpu", exact=True)
+
+    def act_order(x, *packed):
+        return layer.bind_bare(*packed)(x)
+
+    yield act_order, layer.small_integers(2), *layer.packed
+
+    def read_floor(data, sink):
+        if data.is_cuda:
+            extension_of_layout["gemm"].require().read_floor(0, data.data_ptr(), data.nbytes, sink.data_ptr())
+
+    yield read_floor, torch.zeros(4 * 100_003, dtype=INT32), torch.zeros(1, dtype=INT32)
+
+
 def grouped():
     # Tokens, K, N and the group size: one laps the ring of stages and joins blocks, one has a ragged N and
     # ends inside a stage, and one is for the portable loop alone.
     problems = [(75, 1280, 160, 128), (9, 160, 72, 32), (9, 77, 40, 77)]
-    for (tokens, k, n, group_size), (dtype, scale_dtype) in zip(problems, DTYPES.values(), strict=True):
+    kernels = set()
+    for (number, problem), (turn, dtypes) in itertools.product(
+        enumerate(problems), enumerate(DTYPES.values())
+    ):
+        (tokens, k, n, group_size), (dtype, scale_dtype) = problem, dtypes
         experts = Experts(6, Weights(k, n, group_size, torch.device("cpu")), scale_dtype)
         # Expert 5 takes a slot of every token, and expert 2 none.
         ids = torch.stack([torch.tensor([0, 1, 3, 4])[torch.arange(tokens) % 4], torch.full((tokens,), 5)], 1)
@@ -164,10 +188,14 @@ def grouped():
         shared = normal(dtype, tokens, 1, k), *experts.tensors, weights
         per_slot = normal(dtype, tokens, 2, k), *experts.tensors, weights
         problem = Problem(torch.device("cuda"), 2 * tokens, k, n, group_size, dtype, scale_dtype, experts=6)
-        kernels = set()
         for plan in every_grouped_plan(problem):
-            yield awq_ext.grouped_gemm_forward, *shared, *sound, False, 8
-            if (kernel := plan._replace(splits=min(plan.splits, 2))) not in kernels:
+            # No address depends on the dtypes, so they take turns. But each kernel runs at least once.
+            kernel = (
+                (number, plan._replace(splits=min(plan.splits, 2))) if turn == number else (plan[:4], dtypes)
+            )
+            if turn == number:
+                yield awq_ext.grouped_gemm_forward, *shared, *sound, False, 8
+            if kernel not in kernels:
                 kernels.add(kernel)
                 yield awq_ext.grouped_gemm_forward, *per_slot, *hostile(sound, 2 * tokens, 6), True, 8
         negative = torch.tensor([LOWEST], dtype=INT32)
@@ -184,7 +212,7 @@ def every_grouped_plan(problem):
                 yield plan
 
 
-PARTS = {part.__name__: part for part in (attention, copies, elementwise, routing, grouped)}
+PARTS = {part.__name__: part for part in (attention, copies, elementwise, routing, helpers, grouped)}
 
 
 def main(names):

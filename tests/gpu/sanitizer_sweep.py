@@ -1,6 +1,6 @@
 """One layout's kernels on small ragged problems; test_sanitizer.py runs this under compute-sanitizer."""
 
-import itertools
+import contextlib
 import sys
 
 import torch
@@ -41,26 +41,41 @@ CASES = [
 ]
 
 
-def main(layout, *loops_left_out):
-    calls = 0
-    cases = [case for case in CASES if KINDS[case[0]].layout == layout]
-    # No address depends on the dtypes, so they take turns.
-    for case, (dtype, scale_dtype) in zip(cases, itertools.cycle(DTYPES.values())):
+@contextlib.contextmanager
+def without_cublas():
+    """Its kernels have hazards of their own, so the CPU stands in. Ours on that path still run."""
+
+    def multiply(x, weights, dtype, *, out):
+        return out.copy_(x.cpu().to(dtype) @ weights.cpu().to(dtype))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm.dtype_out", multiply, "CUDA")
+        yield
+
+
+def sweep(layout):
+    calls, kernels = 0, set()
+    for number, case in enumerate(case for case in CASES if KINDS[case[0]].layout == layout):
         name, m, k, n, group_size, splits = case
-        layer = KINDS[name](k, n, group_size, "cpu", scale_dtype, exact=True)
-        x = layer.small_integers(m, dtype)
-        expected, x = layer.expected(x), x.cuda()
-        layer.move_packed("cuda")
-        matmul = layer.bind_bare(*layer.packed)
-        if layout == "gemm":
-            assert torch.equal(dequantize(*layer.packed).cpu(), layer.dense.to(scale_dtype))
-        for override in every_gpu_path(layer, dtype):
-            for plan in every_plan(layer, m, dtype, override):
-                if plan.splits in splits and plan.loop not in loops_left_out:
-                    assert torch.equal(matmul(x).cpu(), expected), (case, plan)
-                    calls += 1
+        for turn, (dtype, scale_dtype) in enumerate(DTYPES.values()):
+            layer = KINDS[name](k, n, group_size, "cpu", scale_dtype, exact=True)
+            x = layer.small_integers(m, dtype)
+            expected, x = layer.expected(x), x.cuda()
+            layer.move_packed("cuda")
+            matmul = layer.bind_bare(*layer.packed)
+            if layout == "gemm":
+                assert torch.equal(dequantize(*layer.packed).cpu(), layer.dense.to(scale_dtype))
+            for override in every_gpu_path(layer, dtype):
+                for plan in every_plan(layer, m, dtype, override):
+                    # No address depends on the dtypes, so they take turns, but every kernel runs.
+                    kernel = *plan[:4], plan.planes > 1, dtype, scale_dtype
+                    if plan.splits in splits and (turn == number % len(DTYPES) or kernel not in kernels):
+                        assert torch.equal(matmul(x).cpu(), expected), (case, plan)
+                        kernels.add(kernel)
+                        calls += 1
     print(f"{calls} matmuls matched")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with without_cublas() if "--without-cublas" in sys.argv else contextlib.nullcontext():
+        sweep(sys.argv[1])

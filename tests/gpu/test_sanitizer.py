@@ -5,8 +5,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from gpu import sanitizer_decoder_sweep, sanitizer_sweep
+from kernels_py._native import extensions, installed_architectures
 from kinds import LAYOUTS
+from machine_code import cuobjdump
 from support import ROOT, skip_unless_it_can_run
 
 pytestmark = [
@@ -17,9 +21,11 @@ pytestmark = [
 SUMMARIES = {
     "memcheck": "SUMMARY: 0 errors",
     "racecheck": "SUMMARY: 0 hazards displayed (0 errors, 0 warnings)",
+    "initcheck": "SUMMARY: 0 errors",
+    "synccheck": "SUMMARY: 0 errors",
 }
 # Starting under the sanitizer takes longer than the small parts do, so those share a process.
-DECODER_PARTS = ["attention", "copies+elementwise+routing", "grouped"]
+DECODER_PARTS = ["attention", "copies+elementwise+routing+helpers", "grouped"]
 each_tool = pytest.mark.parametrize("tool", SUMMARIES)
 
 
@@ -49,9 +55,9 @@ def output_of_clean_run(tool, sweep, *arguments):
 @pytest.mark.parametrize("layout", [kind.layout for kind in LAYOUTS.values()])
 def test_matmul_sweep_is_clean(layout, tool):
     skip_unless_it_can_run(layout)
-    # racecheck reports hazards within cuBLAS's own kernels. Ours on that path use no shared memory.
-    left_out = ["blas"] if tool == "racecheck" else []
-    output = output_of_clean_run(tool, "sanitizer_sweep.py", layout, *left_out)
+    output = output_of_clean_run(
+        tool, "sanitizer_sweep.py", layout, *["--without-cublas"] * (tool != "memcheck")
+    )
     assert re.search(r"[1-9]\d* matmuls matched", output)
 
 
@@ -60,3 +66,19 @@ def test_matmul_sweep_is_clean(layout, tool):
 def test_decoder_sweep_is_clean(parts, tool):
     output = output_of_clean_run(tool, "sanitizer_decoder_sweep.py", *parts.split("+"))
     assert re.findall(r"(\w+): [1-9]\d* calls matched", output) == parts.split("+")
+
+
+def test_the_sweeps_launch_every_kernel():
+    if torch.cuda.get_device_capability() != (9, 0) or "sm_90a" not in installed_architectures():
+        pytest.skip("only Hopper runs every main loop")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for kind in LAYOUTS.values():
+            sanitizer_sweep.sweep(kind.layout)
+        sanitizer_decoder_sweep.main("+".join(DECODER_PARTS).split("+"))
+    listings = "".join(cuobjdump(extension.require(), "-res-usage") for extension in extensions.values())
+    compiled = set(map(torch._C._demangle, re.findall(r"Function (\S+):", listings)))
+    print(len(compiled), "kernels")
+    left_out = compiled - {event.name for event in profile.events()}
+    assert left_out == {
+        "awq::(anonymous namespace)::probe()"
+    }  # it is empty, and only its attributes are read

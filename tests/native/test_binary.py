@@ -1,18 +1,16 @@
 """What the compiler made of the kernels. No GPU is needed."""
 
-import os
 import re
 import shutil
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
 
 from kernels_py import _on_demand
 from kernels_py._build.manifest import EXTENSIONS, FOLDER, source_digest
 from kernels_py._native import extensions, installed_architectures
+from machine_code import cuobjdump
 from support import ROOT
 
 
@@ -21,19 +19,6 @@ def extension(request):
     if not extensions[request.param].is_built:
         pytest.skip(extensions[request.param].problem)
     return extensions[request.param].require()
-
-
-def cuobjdump(extension, *arguments):
-    if extension.build_info()["platform"] != "CUDA":
-        pytest.skip("not a CUDA build")
-    from_pypi = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
-    path = f"{from_pypi}{os.pathsep}{os.environ['PATH']}"
-    if not shutil.which("cuobjdump", path=path):
-        pytest.skip("needs cuobjdump")
-    command = ["cuobjdump", *arguments, extension.__file__]
-    return subprocess.run(
-        command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True
-    ).stdout
 
 
 def architectures(extension):
