@@ -10,7 +10,17 @@ from attention_cases import Ring
 from calls import Norm
 from kernels_py import QuantLinear
 from kinds import ActOrder, Decode, Gptq, each_kind, only
-from support import BF16, ERROR_LIMITS, FP16, Layer, amid_poison, assert_same, gemm, relative_error
+from support import (
+    BF16,
+    ERROR_LIMITS,
+    FP16,
+    Layer,
+    amid_poison,
+    assert_same,
+    compile_whole,
+    gemm,
+    relative_error,
+)
 
 FP16_MAX = torch.finfo(FP16).max
 
@@ -134,6 +144,20 @@ def test_a_hundred_runs_of_one_row_give_the_same_bits():
     outputs = torch.stack([layer(x) for _ in range(100)])
     assert (outputs == outputs[0]).all()
     assert_each_row_accurate(outputs[0], x.double() @ layer.dense)
+
+
+def test_one_compiled_graph_takes_one_row_and_then_seven(device):
+    """sglang 1522."""
+    layer, compiled = Layer(512, 256, 128, device), compile_whole(gemm, device)
+    for x in map(layer.normal, [1, 7]):
+        assert_same(compiled(x, *layer.packed), layer(x))
+
+
+def test_an_expert_with_no_tokens_gives_an_empty_result(device):
+    """GPTQModel 1361."""
+    layer = Layer(2048, 1408, 128, device, exact=True)
+    for x in map(layer.small_integers, [0, 1]):
+        assert_same(layer(x), layer.expected(x))
 
 
 def gradient_as_autoawq_finds_it(layer, gradient):
