@@ -18,7 +18,8 @@ void check_divisor(int64_t group_size, int64_t k);
 // Kernels read a handle's tables before the previous kernel has finished, so no copy can stand in for one.
 void check_table(const char* name, const Tensor& table, const char* weights_name, const Tensor& weights);
 
-// `x` itself if its rows are whole, aligned 16-byte vectors, and otherwise a copy padded to be so.
+// `x` itself if its rows are whole, aligned 16-byte vectors, less than 2^31 elements apart. Otherwise a copy
+// padded to be so.
 Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope);
 
 // x[:, sources], with zeros for the sources that are no column of x.

@@ -42,9 +42,10 @@ def test_no_tokens_give_an_empty_result_and_the_next_call_works(op):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("roomy_card")
-def test_a_first_axis_that_strides_past_2_to_the_31_elements(gpu_op):
+@pytest.mark.parametrize("tokens", [2, 3], ids=["in-one-step", "in-two"])
+def test_a_first_axis_that_strides_past_2_to_the_31_elements(gpu_op, tokens):
     """tests/gpu has tensors that really are that large."""
-    call = gpu_op(2)
+    call = gpu_op(tokens)
     for name, tensor in tensors_in(call.arguments).items():
         if tensor.is_cuda:
             stride = (2**31 // max(1, len(tensor) - 1) // 16 + 1) * 16
