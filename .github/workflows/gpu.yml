@@ -21,5 +21,6 @@ jobs:
         with:
           persist-credentials: false
       - run: scripts/test
+      - run: .venv/bin/python tests/fuzz.py --device cuda --count 5000
       - name: Fail if the GPU tests were skipped for want of a GPU
         run: .venv/bin/awq-kernels check --device cuda
