@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from kernels_py._arguments import expect_present, expect_scales_for, expect_width
+from kernels_py._arguments import Limit, expect_present, expect_scales_for, expect_size, expect_width
 from kernels_py._formats import act_order, exl2, exl2_tables, gptq
 from kernels_py._ops import matmul as _ops
 from kernels_py._plans import Problem
@@ -37,6 +37,7 @@ class GptqMatrix:
         self.group_size, self.has_uneven_groups = arrangement.group_size, arrangement.groups is not None
         self.sources: torch.Tensor | None = None
         if arrangement.sources is not None:
+            expect_size("K with its padding", len(arrangement.sources), Limit.DEPTH)
             self.sources = arrangement.sources.to(self.device)
             self.qweight = gptq.take_rows(self.qweight, self.sources.clamp(min=0))
         if arrangement.groups is not None:
@@ -73,10 +74,12 @@ class Exl2Matrix:
         exl2.check_weights(q_weight, q_scale)
         words, groups = q_weight.shape[0], q_scale.shape[0]
         tables = exl2_tables.make_tables(words, groups, q_perm, q_invperm, q_scale_max, q_groups)
+        expect_size("K with its padding", len(tables.sources), Limit.DEPTH)
         self.k, self.n, self.scale_dtype = len(q_invperm), q_weight.shape[1], q_scale_max.dtype
         self.q_weight, self.q_scale = q_weight.detach(), q_scale.detach()
         self.chunks, self.sources = tables.chunks.to(self.device), tables.sources.to(self.device)
         self.bits, self.group_size = tables.bits, tables.group_size
+        self.shared_weights = tables.shared_weights
 
     @property
     def device(self) -> torch.device:
@@ -85,13 +88,14 @@ class Exl2Matrix:
     def matmul(self, x: torch.Tensor, out: torch.Tensor) -> None:
         expect_width(x, self.k)
         expect_scales_for(x, "q_scale_max", self.scale_dtype)
-        _ops.exl2_gemm(
-            x, self.q_weight, self.q_scale, self.chunks, self.sources, self.bits, self.group_size, out
-        )
+        tensors = self.q_weight, self.q_scale, self.chunks, self.sources
+        _ops.exl2_gemm(x, *tensors, self.bits, self.group_size, self.shared_weights, out)
 
     def problem(self, m: int, dtype: torch.dtype) -> Problem:
-        rows = len(self.sources)
-        return Problem(self.device, m, rows, self.n, self.group_size, dtype, torch.float16, "exl2", self.bits)
+        shape = m, len(self.sources), self.n, self.group_size
+        return Problem(
+            self.device, *shape, dtype, torch.float16, "exl2", self.bits, shared_weights=self.shared_weights
+        )
 
 
 Matrix = GptqMatrix | Exl2Matrix

@@ -47,6 +47,7 @@ class Problem(NamedTuple):
     layout: str = "gemm"
     bits: int = 4  # the widest codes'
     experts: int = 0  # of a grouped product, whose m counts slots
+    shared_weights: int = 0  # how many differ, if the columns draw on the same few scales, as EXL2's do
 
     def plan(self) -> Plan:
         return Plan(**self._ask("chosen_plan"))
@@ -63,7 +64,7 @@ class Problem(NamedTuple):
         is_bf16 = (self.dtype == torch.bfloat16, self.scale_dtype == torch.bfloat16)
         answer = getattr(extension_of_layout[self.layout].require(), question)
         sizes = self.m, self.k, self.n, self.group_size
-        return answer(index, *sizes, *is_bf16, self.layout, self.bits, self.experts)
+        return answer(index, *sizes, *is_bf16, self.layout, self.bits, self.experts, self.shared_weights)
 
 
 class Override(NamedTuple):

@@ -22,7 +22,8 @@ void check_weights(const Tensor& q_weight, const Tensor& q_scale) {
 }
 
 void exl2_gemm(const Tensor& x, const Tensor& q_weight, const Tensor& q_scale, const Tensor& chunks,
-               const Tensor& sources, int64_t bits, int64_t group_size, const Tensor& out) {
+               const Tensor& sources, int64_t bits, int64_t group_size, int64_t shared_weights,
+               const Tensor& out) {
   check_weights(q_weight, q_scale);
   check_table("chunks", chunks, "q_weight", q_weight);
   check_table("sources", sources, "q_weight", q_weight);
@@ -48,8 +49,8 @@ void exl2_gemm(const Tensor& x, const Tensor& q_weight, const Tensor& q_scale, c
                      n,
                      int(q_weight.size(0)),
                      int(q_scale.size(0))};
-  multiply(out, gathered(x, sources, scope), weights, {int(group_size), ScalarType::Half, int(bits)},
-           staging);
+  const Quantization quantization{int(group_size), ScalarType::Half, int(bits), int(shared_weights)};
+  multiply(out, gathered(x, sources, scope), weights, quantization, staging);
 }
 
 }  // namespace

@@ -30,6 +30,7 @@ struct Quantization {
   int group_size;
   ScalarType scale_dtype;
   int bits = 4;
+  int shared_weights = 0;
 };
 
 // y = x @ W, for checked operands and a y that is not empty.
@@ -46,7 +47,8 @@ void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Qua
                         Layout::kFormat,
                         quantization.bits,
                         weights.n % 8 != 0,
-                        experts};
+                        experts,
+                        quantization.shared_weights};
   const Plan plan = plan_for(problem, scope.device());
   const Tensor rows = with_aligned_rows(x, scope);
   const bool is_usable =

@@ -17,7 +17,7 @@ std::atomic<int> advisor_changes{0};
 
 thread_local int changes_seen = 0;
 thread_local Override forced;
-thread_local std::map<std::array<int, 11>, Plan> remembered;
+thread_local std::map<std::array<int, 12>, Plan> remembered;
 
 Plan decide(const Problem& p, const Device& device) {
   int candidate = forced.candidate;
@@ -51,9 +51,9 @@ void set_advisor(Advisor value) {
 Plan plan_for(const Problem& p, const Device& device) {
   if (const int changes = advisor_changes; std::exchange(changes_seen, changes) != changes)
     remembered.clear();
-  const std::array<int, 11> key{
-      p.m,           p.k,    p.n,           p.group_size, int(p.dtype), int(p.scale_dtype),
-      int(p.format), p.bits, p.n_is_padded, p.experts,    device.index};
+  const std::array<int, 12> key{
+      p.m,           p.k,    p.n,           p.group_size, int(p.dtype),     int(p.scale_dtype),
+      int(p.format), p.bits, p.n_is_padded, p.experts,    p.shared_weights, device.index};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() >= kMostRemembered) remembered.clear();
   const Plan plan = decide(p, device);

@@ -27,21 +27,18 @@ PyObject* force(PyObject* arguments) {
   return Py_BuildValue("");
 }
 
-// In the order of Format.
-constexpr const char* kLayouts[] = {"gemm", "gemv", "gemv_fast", "gptq", "exl2"};
-
 Format format_of(const std::string& layout) {
-  const auto found = std::find(std::begin(kLayouts), std::end(kLayouts), layout);
-  if (found == std::end(kLayouts)) throw std::invalid_argument("no layout is called " + layout);
-  return Format(found - kLayouts);
+  const auto found = std::find(std::begin(kFormatNames), std::end(kFormatNames), layout);
+  if (found == std::end(kFormatNames)) throw std::invalid_argument("no layout is called " + layout);
+  return Format(found - kFormatNames);
 }
 
-// (device index, m, k, n, group size, x is bf16, scales are bf16, layout, bits, experts)
+// (device index, m, k, n, group size, x is bf16, scales are bf16, layout, bits, experts, shared weights)
 bool parse_problem(PyObject* arguments, int& index, Problem& p) {
   int x_bf16 = 0, scales_bf16 = 0;
   const char* layout = nullptr;
-  if (!PyArg_ParseTuple(arguments, "iiiiippsii", &index, &p.m, &p.k, &p.n, &p.group_size, &x_bf16,
-                        &scales_bf16, &layout, &p.bits, &p.experts))
+  if (!PyArg_ParseTuple(arguments, "iiiiippsiii", &index, &p.m, &p.k, &p.n, &p.group_size, &x_bf16,
+                        &scales_bf16, &layout, &p.bits, &p.experts, &p.shared_weights))
     return false;
   if (p.m <= 0 || p.k <= 0 || p.n <= 0 || p.group_size <= 0)
     throw std::invalid_argument("sizes must be positive");
@@ -123,9 +120,9 @@ int raise_again(void* taken) {
 // An op can only raise RuntimeError, which a server may swallow. So Ctrl-C, or a signal handler's exit, is
 // held back until the op has returned.
 PyObject* call_advisor(PyObject* advisor, const Problem& p, int device_index) {
-  PyObject* answer = PyObject_CallFunction(advisor, "iiiiiiisii", device_index, p.m, p.k, p.n, p.group_size,
+  PyObject* answer = PyObject_CallFunction(advisor, "iiiiiiisiii", device_index, p.m, p.k, p.n, p.group_size,
                                            p.dtype == DType::kBFloat16, p.scale_dtype == DType::kBFloat16,
-                                           kLayouts[int(p.format)], p.bits, p.experts);
+                                           kFormatNames[int(p.format)], p.bits, p.experts, p.shared_weights);
   if (answer ||
       !(PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) || PyErr_ExceptionMatches(PyExc_SystemExit)))
     return answer;

@@ -6,6 +6,7 @@
 namespace awq {
 
 enum class Format { kAwqGemm, kAwqGemv, kAwqGemvFast, kGptq, kExl2 };
+inline constexpr const char* kFormatNames[] = {"gemm", "gemv", "gemv_fast", "gptq", "exl2"};  // as in Python
 
 // The tensor-core loops move through K one stage at a time, and decode it one chunk at a time.
 inline constexpr int kStageDepth = 128;
@@ -25,9 +26,11 @@ constexpr int weight_tile_bytes(Format format, int columns, int bits) {
       return codes;
     case Format::kExl2:
       return codes + 2048;
-    default:
+    case Format::kAwqGemm:
+    case Format::kGptq:
       return codes + kChunksPerStage * columns * 5 / 2;
   }
+  return 0;
 }
 
 // Shared memory outside the stages, for groups' parameters that arrive by another way.

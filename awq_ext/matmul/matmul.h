@@ -13,6 +13,7 @@ struct Problem {
   int bits = 4;              // of the widest codes
   bool n_is_padded = false;  // the layout has fewer columns, and the rest of y is thrown away
   int experts = 0;           // of a grouped product, whose m counts slots
+  int shared_weights = 0;    // how many differ, if the columns draw on the same few scales, as EXL2's do
 };
 
 // How a problem is cut up and run.

@@ -113,7 +113,8 @@ const char* obstacle_to_blas(const Problem& p, const Device& device) {
 // Every loop but simt may round the weights to x's type. The error promised for 4,096 outputs in bfloat16 has
 // room for an average rounding alone, and few different weights do not average out.
 bool needs_unrounded_weights(const Problem& p) {
-  const int64_t different = int64_t{p.n} * ceil_div(p.k, p.group_size) * std::min(p.group_size, 1 << p.bits);
+  int64_t different = int64_t{p.n} * ceil_div(p.k, p.group_size) * std::min(p.group_size, 1 << p.bits);
+  if (p.shared_weights > 0) different = std::min<int64_t>(different, p.shared_weights);
   return p.dtype == DType::kBFloat16 && int64_t{p.m} * p.n >= 4096 && different < 2048;
 }
 

@@ -134,8 +134,11 @@ def _paths(kind: type[Sample], layer: Problem) -> list[str]:
 
 
 def _plans(problem: Problem) -> Iterator[str]:
+    obstacles = problem.obstacles()
     for m in ROWS:
-        yield f", M = {m}: {problem._replace(m=m).plan()}"
-    for loop, obstacle in problem.obstacles().items():
+        plan = problem._replace(m=m).plan()
+        is_for_accuracy = plan.loop == "simt" and not obstacles["mma"]
+        yield f", M = {m}: {plan}{', because so few weights must not be rounded' * is_for_accuracy}"
+    for loop, obstacle in obstacles.items():
         if obstacle:
             yield f": not {loop}, because {obstacle}"

@@ -24,6 +24,7 @@ class Tables(NamedTuple):
     sources: torch.Tensor  # [32 * C]: the column of x that each position meets, or -1
     bits: int  # the widest width
     group_size: int  # 128 if no stage mixes groups, and 32 otherwise
+    shared_weights: int  # about how many differ: a group has 16 scales, however many columns there are
 
 
 class Group(NamedTuple):
@@ -64,7 +65,9 @@ def make_tables(
     )
     stages = chunks[:, 1].view(-1, exl2.STAGE_CHUNKS)
     group_size = exl2.STAGE_ROWS if (stages == stages[:, :1]).all() else exl2.CHUNK_ROWS
-    return Tables(chunks, sources.int(), max(group.bits for group in groups), group_size)
+    widths = [group.bits for group in groups]
+    shared_weights = 16 * len(groups) << sum(widths) // len(groups)
+    return Tables(chunks, sources.int(), max(widths), group_size, shared_weights)
 
 
 def read_groups(q_groups: torch.Tensor, count: int, words: int, k: int) -> list[Group]:

@@ -24,7 +24,7 @@ class Exl2Storage(Storage):
         if k > exl2.MAX_ROWS:
             reject("in_features", f"at most {exl2.MAX_ROWS}", k)
         super().__init__(k, n, None)
-        self._bits, self._stage_group_size, self._scale_dtype = 2, exl2.STAGE_ROWS, torch.float16
+        self._for_planner, self._scale_dtype = (2, exl2.STAGE_ROWS, 0), torch.float16
         # The buffers that the derived ones come from. Loaders that bypass load_state_dict replace them.
         self._invperm: torch.Tensor | None = None
         self._scale_max: torch.Tensor | None = None
@@ -50,7 +50,7 @@ class Exl2Storage(Storage):
     def multiply(self, x: torch.Tensor, *operands: Any) -> torch.Tensor:
         expect_scales_for(x, "q_scale_max", self._scale_dtype)
         y = x.new_empty(x.shape[0], padded_columns(self.n))
-        _ops.exl2_gemm(x, *operands, self._bits, self._stage_group_size, y)
+        _ops.exl2_gemm(x, *operands, *self._for_planner, y)
         return y if y.shape[1] == self.n else y[:, : self.n].clone(memory_format=torch.contiguous_format)
 
     def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:
@@ -80,7 +80,8 @@ class Exl2Storage(Storage):
         divided = layer.q_scale_max / exl2.SCALE_DIVISOR  # in 16 bits, as the format's quantizer rounds it
         matrix = Exl2Matrix(layer.q_weight, None, layer.q_invperm, layer.q_scale, divided, layer.q_groups)
         layer.chunks, layer.sources = matrix.chunks, matrix.sources
-        self._bits, self._stage_group_size, self._scale_dtype = matrix.bits, matrix.group_size, divided.dtype
+        self._for_planner = matrix.bits, matrix.group_size, matrix.shared_weights
+        self._scale_dtype = divided.dtype
         self.mark_prepared(layer, True)
 
     def before_load(self, layer: Any, incoming: dict[str, Any]) -> None:

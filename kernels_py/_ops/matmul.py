@@ -117,6 +117,7 @@ def _check_exl2(
     sources: Tensor,
     bits: int,
     group_size: int,
+    _shared_weights: int,
     out: Tensor,
 ) -> None:
     exl2.check(q_weight, q_scale, chunks, sources, bits, group_size)
@@ -126,7 +127,7 @@ def _check_exl2(
 
 
 def _fill_exl2(_: None, x: Tensor, *arguments: Any) -> None:
-    *packed, sources, _bits, _group_size, out = arguments
+    *packed, sources, _bits, _group_size, _shared_weights, out = arguments
     _reference.matmul(out, x, exl2.slabs(*packed), sources)
 
 
@@ -163,7 +164,7 @@ gptq_gemm = define(
 )
 exl2_gemm = define(
     "exl2_gemm(Tensor x, Tensor q_weight, Tensor q_scale, Tensor chunks, Tensor sources, int bits, "
-    "int group_size, Tensor(a!) out) -> ()",
+    "int group_size, int shared_weights, Tensor(a!) out) -> ()",
     extension_of_layout["exl2"],
     _check_exl2,
     _fill_exl2,

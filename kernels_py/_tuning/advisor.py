@@ -105,10 +105,11 @@ def _advise(
     layout: str,
     bits: int,
     experts: int,
+    shared_weights: int,
 ) -> int:
     dtype, scale_dtype = (torch.bfloat16 if flag else torch.float16 for flag in (x_is_bf16, scales_are_bf16))
     device = torch.device("cuda", device_index)
-    problem = Problem(device, m, k, n, group_size, dtype, scale_dtype, layout, bits, experts)
+    problem = Problem(device, m, k, n, group_size, dtype, scale_dtype, layout, bits, experts, shared_weights)
     if (heard := getattr(_thread, "heard", None)) is not None:
         heard.append(problem)
         return PLANNERS_CHOICE

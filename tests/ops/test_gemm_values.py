@@ -107,6 +107,16 @@ def test_error_in_bf16_when_few_weights_differ(device, kind):
         assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[BF16]
 
 
+@each_kind(only("exl2-2bit", "exl2-3bit"))
+@pytest.mark.parametrize("k", [32, 1024])
+def test_error_in_bf16_when_many_columns_share_one_groups_scales(device, kind, k):
+    """Rounding the weights would take one layer in five, or in eleven, past the limit."""
+    for _ in range(60):
+        layer = kind(k, 64, k, device)
+        x = layer.normal(300, BF16)
+        assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[BF16]
+
+
 @each_dtype
 @each_kind(only("gemm", "gemv", "decode", "gptq"))
 def test_error_when_x_has_a_mean(device, dtypes, kind):
