@@ -1,8 +1,12 @@
 """4-bit matmuls on the AWQ GEMV-fast layout (docs/api.md). GPUs need compute capability 8.0 or later."""
 
+import math as _math
+
 import torch
 
+from kernels_py._arguments import Limit as _Limit
 from kernels_py._arguments import expect_is_tensor as _expect_is_tensor
+from kernels_py._arguments import expect_size as _expect_size
 from kernels_py._arguments import reject as _reject
 from kernels_py._formats.awq_gemv_fast import read_shape as _read_shape
 from kernels_py._ops.matmul import awq_gemv_fast as _gemv_fast
@@ -42,4 +46,5 @@ def _as_rows(x: torch.Tensor, qweight: torch.Tensor) -> torch.Tensor:
     k, _ = _read_shape(qweight)
     if x.dim() == 0 or x.shape[-1] != k:
         _reject("x", f"shape [..., {k}]", list(x.shape))
+    _expect_size("M", _math.prod(x.shape[:-1]), _Limit.ROWS)  # before the reshape, which may copy
     return x.reshape(-1, k)

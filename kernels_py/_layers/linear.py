@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from kernels_py._arguments import FLOAT_DTYPES, reject
+from kernels_py._arguments import FLOAT_DTYPES, expect_matrix_size, reject
 from kernels_py._gradients import needs_gradient
 from kernels_py._layers.layouts import STORAGES
 from kernels_py._layers.storage import Bits, GroupSize, Storage
@@ -52,6 +52,7 @@ class QuantLinear(nn.Module):
         super().__init__()
         if layout not in STORAGES:
             reject("layout", f"one of {', '.join(STORAGES)}", repr(layout))
+        expect_matrix_size(in_features, out_features)
         self._storage: Storage = STORAGES[layout](in_features, out_features, group_size)
         self.in_features, self.out_features = in_features, out_features
         self.layout, self.group_size = layout, self._storage.group_size

@@ -134,8 +134,7 @@ def row_share(weights: Weights, index: int, shares: int) -> Weights:
     if shares == 1:
         return weights
     count = rows_of_a_share(weights.layout, weights.k, weights.group_size, shares)
-    take = _take_gptq_rows if weights.layout == "gptq" else _take_awq_rows
-    share = take(weights, index * count, count)
+    share = _TAKE_ROWS[weights.layout](weights, index * count, count)
     if index == 0 and "bias" in weights.tensors:
         share.tensors["bias"] = weights.tensors["bias"]
     return share
@@ -173,3 +172,6 @@ def _take_gptq_rows(weights: Weights, start: int, count: int) -> Weights:
         "g_idx": g_idx.int(),
     }
     return weights._replace(k=count, group_size=size, tensors=tensors)
+
+
+_TAKE_ROWS = dict.fromkeys(["gemm", "gemv", "gemv_fast"], _take_awq_rows) | {"gptq": _take_gptq_rows}

@@ -7,6 +7,8 @@ import kinds
 from attention_calls import CopyKv, attention_of
 from attention_cases import Plain
 from calls import Activation, Align, Experts, Grouped, Norm, Rotary, TopK, uniform_ids
+from kernels_py import QuantLinear
+from kernels_py._layers.layouts import STORAGES
 from product_calls import product_with
 from support import ERROR_LIMITS, FP16, Layer, assert_same, each_dtype, refused, relative_error
 
@@ -46,6 +48,7 @@ KV, TOP = "keys values keys_out values_out", "topk_weights topk_ids token_expert
 TOO_LARGE = [
     ("M", ROWS, ROWS + 1, product(Layer), {"x": (ROWS + 1, 64)}),
     ("M", ROWS, ROWS + 1, product(kinds.Gptq), {"x": (ROWS + 1, 64), "out": (ROWS + 1, 8)}),
+    ("M", ROWS, 2 * ROWS, product(kinds.Prefill), {"x": (2, ROWS, 64)}),
     ("K", DEPTH, DEPTH + 1, product(Layer), {"x": (1, DEPTH + 1), "qweight": (DEPTH + 1, 1)}),
     ("K", DEPTH, DEPTH + 64, product(kinds.Gemv), {"x": (1, DEPTH + 64), "qweight": (8, DEPTH // 8 + 8)}),
     ("K", DEPTH, DEPTH + 64, product(kinds.Prefill), {"x": (1, DEPTH + 64), "qweight": (2, DEPTH + 64)}),
@@ -111,6 +114,18 @@ def test_blocks_past_their_limits_are_refused(device):
         call.run(call.fresh(block_size=WIDTH + 1))
     with refused(f"padded slots: expected at most 2^30, got {128 * WIDTH}"):
         call.run(call.fresh(block_size=WIDTH))
+
+
+def test_a_handle_is_refused_if_its_padding_passes_the_limit(device):
+    layer = kinds.Uneven(DEPTH, 8, DEPTH // 4, device)
+    with pytest.raises(ValueError, match=r"K with its padding: expected at most 2\^20, got \d+$"):
+        layer.make_handle(*layer.packed)
+
+
+@pytest.mark.parametrize("layout", STORAGES)
+def test_a_layer_that_could_never_run_is_refused(layout):
+    with refused(f"K: expected at most 2^20, got {DEPTH + 128}"):
+        QuantLinear(DEPTH + 128, 32, layout=layout)
 
 
 @pytest.mark.gpu
