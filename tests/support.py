@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -164,12 +163,6 @@ def assert_same(got, expected, context=""):
 
 def relative_error(got, expected):
     return float((got.double() - expected.double()).norm() / expected.double().norm())
-
-
-def signature_of(function):
-    """Names, kinds and defaults, without the annotations."""
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 
 def amid_poison(tensor, offset=64):

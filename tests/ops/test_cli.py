@@ -25,14 +25,9 @@ FUNCTIONS = {
     "gptq_act_order": ["q4_matmul", "gemm_half_q_half"],
     "exl2": ["gemm_half_q_half"],
 }
+# Derived, so that a new function cannot be left out of `info` and `check`.
 OTHER_FUNCTIONS = [
-    "grouped_gemm_forward",
-    "topk_softmax",
-    "moe_alig_block_size",
-    "layernorm_forward_cuda",
-    "rotary_embedding_neox",
-    "silu_and_mul",
-    "single_query_attention",
+    *{*awq_ext.__all__, *awq_ft_ext.__all__}.difference(*FUNCTIONS.values(), ["dequantize_weights_cuda"]),
     "decode_attention",
     "KVCache",
 ]

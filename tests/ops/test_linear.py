@@ -11,7 +11,7 @@ from support import BF16, FP16, assert_same, forbidding_syncs, refused, relative
 
 K, N, GROUP_SIZE = 256, 64, 32
 KINDS = kinds.only("gemm", "gemv", "decode", "gptq", "act-order", "uneven", "exl2-uneven")
-LAYOUTS = ("gemm", "gemv", "gemv_fast", "gptq", "exl2")
+LAYOUTS = [kind.layout for kind in kinds.LAYOUTS.values()]
 each_kind = kinds.each_kind(KINDS)
 each_reordering_kind = kinds.each_kind(kinds.only("act-order", "uneven", "exl2-uneven"))
 

@@ -5,10 +5,9 @@ import torch
 
 from calls import Norm
 from kinds import each_kind, only
-from support import Layer, assert_same, dequantize
+from support import LONG_WAIT_CYCLES, Layer, assert_same, dequantize
 
 pytestmark = pytest.mark.gpu
-LONG_WAIT_CYCLES = 50_000_000
 
 
 def between_producer_and_consumer(function, source):
