@@ -173,6 +173,12 @@ def amid_poison(tensor, offset=64):
     return buffer[offset:-offset].view(tensor.shape).copy_(tensor)
 
 
+def spread_past_2_to_the_31(tensor):
+    """A copy whose last row starts more than 2^31 elements after its first."""
+    stride = (2**31 // max(1, len(tensor) - 1) // 16 + 1) * 16
+    return tensor.new_empty_strided(tensor.shape, (stride, *tensor.stride()[1:])).copy_(tensor)
+
+
 def poison_next_output(m, n, device, planes=1):
     """torch's allocator hands the freed blocks to the next requests of their sizes.
 

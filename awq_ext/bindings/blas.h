@@ -8,6 +8,10 @@
 
 namespace awq {
 
+// cuBLAS reads out of bounds where a few rows span 2^31 elements. It gets none further apart than those of
+// the widest contiguous x.
+inline constexpr int kMaxBlasStride = kMaxTensorCoreDepth;
+
 // Has W dequantized a run of columns at a time, and never holds more than one run.
 void multiply_by_blas(const Problem& problem, const Plan& plan, const Buffers& buffers,
                       const DeviceScope& scope, const std::function<void(const DenseColumns&)>& dequantize);

@@ -1,7 +1,5 @@
 #include "bindings/operands.h"
 
-#include <climits>
-
 namespace awq {
 
 void check_packed(const Tensor& qweight, ScalarType word, const Tensor& scales, const Tensor& qzeros,
@@ -46,11 +44,10 @@ void check_table(const char* name, const Tensor& table, const char* weights_name
     reject(name, "a contiguous tensor aligned to 16 bytes", "one that is not");
 }
 
-Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope) {
+Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope, int64_t max_stride) {
   const int64_t k = x.size(1), padded_k = round_up<int64_t>(k, 8);
   const bool rows_aligned = is_aligned(x.data_ptr()) && x.stride(0) % 8 == 0 && x.stride(0) >= k;
-  const bool suits_blas = x.stride(0) <= INT_MAX;
-  if (k == padded_k && rows_aligned && suits_blas && x.stride(1) == 1) return x;
+  if (k == padded_k && rows_aligned && x.stride(0) <= max_stride && x.stride(1) == 1) return x;
   Tensor padded = scope.empty({x.size(0), padded_k}, x.scalar_type());
   if (k < padded_k) torch::stable::zero_(padded);
   Tensor rows = torch::stable::narrow(padded, 1, 0, k);

@@ -1,6 +1,8 @@
 // What the ops of every layout do with their operands. The checks follow kernels_py/_ops/matmul.py.
 #pragma once
 
+#include <climits>
+
 #include "bindings/arguments.h"
 #include "bindings/blas.h"
 #include "bindings/planner.h"
@@ -18,9 +20,9 @@ void check_divisor(int64_t group_size, int64_t k);
 // Kernels read a handle's tables before the previous kernel has finished, so no copy can stand in for one.
 void check_table(const char* name, const Tensor& table, const char* weights_name, const Tensor& weights);
 
-// `x` itself if its rows are whole, aligned 16-byte vectors, less than 2^31 elements apart. Otherwise a copy
+// `x` itself if its rows are whole, aligned 16-byte vectors, at most `max_stride` apart. Otherwise a copy
 // padded to be so.
-Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope);
+Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope, int64_t max_stride = INT_MAX);
 
 // x[:, sources], with zeros for the sources that are no column of x.
 Tensor gathered(const Tensor& x, const Tensor& sources, const DeviceScope& scope);
@@ -50,13 +52,14 @@ void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Qua
                         experts,
                         quantization.shared_weights};
   const Plan plan = plan_for(problem, scope.device());
-  const Tensor rows = with_aligned_rows(x, scope);
+  const bool is_blas = plan.tile().loop == MainLoop::kBlas;
+  const Tensor rows = with_aligned_rows(x, scope, is_blas ? kMaxBlasStride : INT_MAX);
   const bool is_usable =
       !problem.n_is_padded && y.is_contiguous() && is_aligned(y.data_ptr()) && !may_overlap(y, rows);
   const Buffers buffers{rows.data_ptr(), rows.stride(0),
                         is_usable ? y.data_ptr() : staging.blank_rows(y, problem.n),
                         staging.scratch<float>(plan.workspace_floats(problem))};
-  if (plan.tile().loop == MainLoop::kBlas) {
+  if (is_blas) {
     multiply_by_blas(problem, plan, buffers, scope, [&](const DenseColumns& dense) {
       launch_dequantize<typename ExpertTraits<Layout>::Matrix>(weights, problem.scale_dtype, dense,
                                                                scope.device(), scope.stream());

@@ -26,7 +26,8 @@ class _MatmulWithInputGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         operands = ctx.saved_tensors
         weights = ctx.storage.dense(gradient.dtype, *operands)
-        return gradient @ weights.T, None, *[None] * len(operands)
+        # Contiguous, because cuBLAS reads out of bounds where a few rows span 2^31 elements.
+        return gradient.contiguous() @ weights.T, None, *[None] * len(operands)
 
 
 class QuantLinear(nn.Module):

@@ -10,6 +10,7 @@ import torch
 from kernels_py._arguments import FLOAT_DTYPES, expect_dtype, expect_same_device, expect_shape, reject
 
 PARAMETER_DTYPES = (*FLOAT_DTYPES, torch.float32)
+MAX_BLAS_STRIDE = 1 << 17  # cuBLAS reads out of bounds where a few rows span 2^31 elements
 
 
 def expect_activations(x: torch.Tensor) -> None:
@@ -41,6 +42,7 @@ def count_columns(name: str, w: torch.Tensor, x: torch.Tensor) -> int:
 
 def float32_product(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     """With a 16-bit result, cuBLAS would be free to round its partial sums too."""
+    x, w = (t.contiguous() if max(t.stride()) > MAX_BLAS_STRIDE else t for t in (x, w))
     with torch.autocast(x.device.type, enabled=False):
         if x.is_cuda and (x.dtype == torch.float16 or torch.cuda.get_device_capability(x.device)[0] >= 8):
             return torch.mm(x, w, out_dtype=torch.float32)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from calls import tensors_in
-from support import each_dtype
+from support import each_dtype, spread_past_2_to_the_31
 from views import VIEWS
 
 
@@ -48,7 +48,4 @@ def test_a_first_axis_that_strides_past_2_to_the_31_elements(gpu_op, tokens):
     call = gpu_op(tokens)
     for name, tensor in tensors_in(call.arguments).items():
         if tensor.is_cuda:
-            stride = (2**31 // max(1, len(tensor) - 1) // 16 + 1) * 16
-            spread = tensor.new_empty_strided(tensor.shape, (stride, *tensor.stride()[1:]))
-            call.check(call.run(call.fresh(**{name: spread.copy_(tensor)})), **call.arguments)
-            del spread
+            call.check(call.run(call.fresh(**{name: spread_past_2_to_the_31(tensor)})), **call.arguments)

@@ -5,9 +5,10 @@ import gc
 import pytest
 import torch
 
-from kernels_py import force_main_loop
+from kernels_py import QuantLinear, force_main_loop
+from kernels_py.compat import exllama
 from kinds import LAYOUTS, each_kind
-from support import ERROR_LIMITS, FP16, Layer, assert_same, relative_error
+from support import ERROR_LIMITS, FP16, Layer, assert_same, relative_error, spread_past_2_to_the_31
 
 pytestmark = pytest.mark.gpu
 
@@ -34,6 +35,31 @@ def test_scratch_is_bounded_and_given_back(m, k, n):
     assert after["requested_bytes.all.current"] - before == y.nbytes
     assert after["requested_bytes.all.peak"] - before - y.nbytes <= 128 << 20
     assert_same(y, layer.expected(x))
+
+
+@pytest.mark.usefixtures("roomy_card")
+@pytest.mark.parametrize("m", [3, 65, 4100])
+def test_rows_that_span_2_to_the_31_elements_reach_it_by_no_path(m):
+    """As the last tokens of a batch of long prompts do. cuBLAS can read out of bounds on them."""
+    layer = Layer(256, 256, 128, "cuda", exact=True)
+    x, dense = layer.small_integers(m), layer.dense.half()
+    expected, spread = layer.expected(x), spread_past_2_to_the_31(x)
+    with force_main_loop("blas"):
+        assert_same(layer(spread), expected)
+    assert_same(exllama.ext_half_matmul(spread, dense), expected)
+    assert_same(exllama.ext_half_matmul(x, spread_past_2_to_the_31(dense)), expected)
+
+    linear = QuantLinear(256, 256, bias=False, group_size=128, device="cuda")
+    linear.load_state_dict(layer.packed._asdict())
+    linear(x.requires_grad_()).backward(spread)
+    assert relative_error(x.grad, spread.double() @ layer.dense.T) < torch.finfo(FP16).eps
+
+
+def test_rows_as_far_apart_as_it_takes_them():
+    layer = Layer(256, 64, 128, "cuda", exact=True)
+    x = layer.small_integers(4096)
+    with force_main_loop("blas"):
+        assert_same(layer(x.new_empty_strided(x.shape, (1 << 17, 1)).copy_(x)), layer.expected(x))
 
 
 def test_without_tensor_cores_few_rows_take_the_kernel_and_many_the_blas():
