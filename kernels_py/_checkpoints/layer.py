@@ -1,7 +1,7 @@
 """One packed layer of a checkpoint, checked from the headers alone."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, name_of
 from kernels_py._checkpoints.formats import FORMATS, Spec, specs_of
-from kernels_py._checkpoints.scheme import Scheme
+from kernels_py._checkpoints.scheme import Rule, Scheme
 from kernels_py._checkpoints.shards import Entry, Shards
 from kernels_py._layers.weights import Weights
 
@@ -26,6 +26,7 @@ class StoredLayer(NamedTuple):
     features: Features
     group_size: int
     entries: dict[str, Entry]  # by the last part of their keys
+    rule: Rule
 
     @property
     def layout(self) -> str:
@@ -61,9 +62,18 @@ def blaming(layer: str) -> Iterator[None]:
 
 
 def describe_layer(
-    name: str, features: Features, scheme: Scheme, entries: Mapping[str, Entry]
+    name: str,
+    features: Features,
+    scheme: Scheme,
+    entries: Mapping[str, Entry],
+    *,
+    path: str,
+    classes: Collection[str],
 ) -> StoredLayer:
-    """`entries` are all that the checkpoint has under `name`."""
+    """`entries` are all that the checkpoint has under `name`.
+
+    A config may also select the layer by its `path` in the model, or by the names of its `classes`.
+    """
     k, n, has_bias = features
     with blaming(name):
         if (rule := scheme.rule_for(name)) is None:
@@ -84,7 +94,7 @@ def describe_layer(
             _expect(
                 key, entry, specs[key], f"{scheme.format} with K = {k}, N = {n} and groups of {group_size}"
             )
-    return StoredLayer(name, scheme.format, features, group_size, dict(entries))
+    return StoredLayer(name, scheme.format, features, group_size, dict(entries), rule)
 
 
 def _expect(key: str, entry: Entry, spec: Spec, claim: str) -> None:

@@ -52,14 +52,13 @@ def repacking(checkpoint: Checkpoint, found: Survey, format_name: str) -> dict[s
 
     recipes = {}
     for layer in found.layers():
-        rule, weights = scheme.rule_for(layer.name), layer.read(layer.fetch(checkpoint.shards))
-        assert rule is not None
+        rule, weights = layer.rule, layer.read(layer.fetch(checkpoint.shards))
         is_regular = has_equal_runs(weights) and weights.k % rule.group_size == 0
         with blaming(layer.name):
             if not is_regular and not format_name.startswith("gptq"):
                 raise ValueError("it has act-order or a short last group, which only gptq and gptq_v2 hold")
             specs_of(format_name, weights.k, weights.n, weights.group_size)
-        codes = FORMATS[scheme.format].codes
+        codes = FORMATS[layer.format].codes
         names = [codes, *(name for name in layer.entries if name not in (codes, "bias"))]
         if "bias" in layer.entries and not layer.features.has_bias:
             names.append("bias")

@@ -48,9 +48,14 @@ def survey(model: Any, checkpoint: Checkpoint, *, allows_other_head: bool = Fals
                 raise ValueError(f"the checkpoint has a layer {name}, but the config's model has none")
             found.unused.extend(f"{name}.{key}" for key in entries if not may_lack)
         elif place.expert is None:
-            found.linears[place.path] = describe_layer(name, place.features, scheme, entries)
+            found.linears[place.path] = describe_layer(
+                name, place.features, scheme, entries, path=place.path, classes=["Linear"]
+            )
         else:
-            experts[place.path][place.expert] = describe_layer(name, place.features, scheme, entries)
+            path = ".".join([place.path, *name.split(".")[-2:]])
+            experts[place.path][place.expert] = describe_layer(
+                name, place.features, scheme, entries, path=path, classes=["Linear"]
+            )
     for path, layers in experts.items():
         if len(layers) != (count := 3 * len(names.state[f"{path}.down_proj"])):
             raise ValueError(
