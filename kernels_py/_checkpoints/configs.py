@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernels_py._checkpoints.scheme import AWQ_FORMATS
+from kernels_py._checkpoints.dialects import AWQ_FORMATS
 
 
 class Contents(NamedTuple):

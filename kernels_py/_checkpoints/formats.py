@@ -1,7 +1,7 @@
 """How each checkpoint format's tensors map to those of a QuantLinear layout, and back."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from kernels_py._arguments import FLOAT_DTYPES_AND_FP32
 from kernels_py._formats.act_order import groups_in_order, groups_meant_by
+from kernels_py._formats.awq_gemm import NIBBLE_OF_COLUMN
 from kernels_py._formats.common import ceil_div, pack_nibbles, unpack_nibbles
 from kernels_py._layers.layouts import STORAGES
 from kernels_py._layers.weights import Weights
 from kernels_py._quantize import MAX_CODE
 
 SYMMETRIC_ZEROS = 0x77777777  # eight zero points of 8, as the gptq layout stores them
+_ONES, _EIGHTS = 0x11111111, 0x88888888 - (1 << 32)  # as int32
 _INDICES = (torch.int16, torch.int32, torch.int64)
 
 
@@ -41,12 +43,54 @@ class Format:
         }
 
     def read(self, stored: Weights) -> Weights:
-        """`stored` holds the file's tensors. Here and in `write`, the codes are a view of those given."""
+        """`stored` holds the file's tensors. Here and in `write`, the codes may be a view of those given."""
         return stored
 
     def write(self, weights: Weights) -> dict[str, Tensor]:
         """Every tensor that a file may hold for the layer."""
         return dict(weights.tensors)
+
+    def symmetric_zeros(self, qzeros: Tensor) -> Tensor | None:
+        """Zero points of 8 as this format stores them, if that is what a symmetric file's `qzeros` mean."""
+        return qzeros
+
+
+class Awq(Format):
+    def __init__(self) -> None:
+        super().__init__("gemm")
+
+    def symmetric_zeros(self, qzeros: Tensor) -> Tensor | None:
+        return qzeros if (qzeros == _EIGHTS).all() else None
+
+
+class Quark(Awq):
+    """AMD Quark's codes and zero points may be two's complement, and their nibbles in plain order."""
+
+    def __init__(self, *, is_signed: bool = False, is_in_order: bool = False) -> None:
+        super().__init__()
+        self._sign_bits, self._is_in_order = _EIGHTS if is_signed else 0, is_in_order
+
+    def read(self, stored: Weights) -> Weights:
+        if not self._sign_bits:
+            zeros = unpack_nibbles(stored.tensors["qzeros"])
+            # Its config does not mark asymmetric signed codes. Their zero points lie near 0, not near 8.
+            if ((zeros < 3) | (zeros > 12)).float().mean() > 0.9:
+                raise ValueError(
+                    "its zero points look signed, but the config's zero_point means unsigned ones"
+                )
+        return stored._replace(tensors=self._recoded(stored.tensors, NIBBLE_OF_COLUMN))
+
+    def write(self, weights: Weights) -> dict[str, Tensor]:
+        return self._recoded(weights.tensors, [NIBBLE_OF_COLUMN.index(nibble) for nibble in range(8)])
+
+    def symmetric_zeros(self, qzeros: Tensor) -> Tensor | None:
+        return None if qzeros.any() else qzeros
+
+    def _recoded(self, tensors: Mapping[str, Tensor], nibbles: Sequence[int]) -> dict[str, Tensor]:
+        words = {name: tensors[name] ^ self._sign_bits for name in ("qweight", "qzeros")}
+        if self._is_in_order:
+            words = {name: pack_nibbles(unpack_nibbles(each), nibbles) for name, each in words.items()}
+        return {**tensors, **words}
 
 
 class Gptq(Format):
@@ -60,7 +104,7 @@ class Gptq(Format):
     def read(self, stored: Weights) -> Weights:
         tensors = dict(stored.tensors)
         if "qzeros" in tensors:
-            tensors["qzeros"] = _add_to_nibbles(tensors["qzeros"], -self._zero_offset)
+            tensors["qzeros"] = self._read_zeros(tensors["qzeros"])
         else:  # compressed-tensors leaves out symmetric ones
             size = ceil_div(stored.k, stored.group_size), stored.n // 8
             tensors["qzeros"] = tensors["qweight"].new_full(size, SYMMETRIC_ZEROS)
@@ -72,7 +116,32 @@ class Gptq(Format):
         return stored._replace(tensors=tensors | {"g_idx": g_idx.int()})
 
     def write(self, weights: Weights) -> dict[str, Tensor]:
-        return weights.tensors | {"qzeros": _add_to_nibbles(weights.tensors["qzeros"], self._zero_offset)}
+        return weights.tensors | {"qzeros": self._write_zeros(weights.tensors["qzeros"])}
+
+    def symmetric_zeros(self, qzeros: Tensor) -> Tensor | None:
+        """Tools mislabel the two versions, and a symmetric layer shows which it is."""
+        if not any((qzeros == word).all() for word in (SYMMETRIC_ZEROS, _EIGHTS)):
+            return None
+        return self._write_zeros(torch.full_like(qzeros, SYMMETRIC_ZEROS))
+
+    def _read_zeros(self, words: Tensor) -> Tensor:
+        return _add_to_nibbles(words, -self._zero_offset)
+
+    def _write_zeros(self, words: Tensor) -> Tensor:
+        return _add_to_nibbles(words, self._zero_offset)
+
+
+class BorrowingGptq(Gptq):
+    """GPTQModel and AutoRound take 0x11111111 from whole words, so a zero point of 0 borrows."""
+
+    def __init__(self) -> None:
+        super().__init__(zero_offset=1)
+
+    def _read_zeros(self, words: Tensor) -> Tensor:
+        return super()._read_zeros(words + _ONES)
+
+    def _write_zeros(self, words: Tensor) -> Tensor:
+        return super()._write_zeros(words) - _ONES
 
 
 class PackQuantized(Gptq):
@@ -136,13 +205,19 @@ def _add_to_nibbles(words: Tensor, amount: int) -> Tensor:
 
 
 FORMATS = {
-    "awq": Format("gemm"),
+    "awq": Awq(),
     "awq_gemv": Format("gemv"),
     "awq_gemv_fast": Format("gemv_fast"),
     "gptq": Gptq(zero_offset=0),
     "gptq_v2": Gptq(zero_offset=1),
     "compressed-tensors": PackQuantized(),
+    # `convert` writes none of these.
     "exl2": Exl2(),
+    "gptq_borrowing": BorrowingGptq(),
+    "quark": Quark(),
+    "quark_signed": Quark(is_signed=True),
+    "quark_in_order": Quark(is_in_order=True),
+    "quark_in_order_signed": Quark(is_signed=True, is_in_order=True),
 }
 CODE_NAMES = frozenset(each.codes for each in FORMATS.values())
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, name_of
 from kernels_py._checkpoints.formats import FORMATS, Spec, specs_of
-from kernels_py._checkpoints.scheme import Rule, Scheme
+from kernels_py._checkpoints.rules import Rule
+from kernels_py._checkpoints.scheme import Scheme
 from kernels_py._checkpoints.shards import Entry, Shards
 from kernels_py._layers.weights import Weights
 
@@ -50,6 +51,13 @@ class StoredLayer(NamedTuple):
             # AutoGPTQ writes a bias of zeros for a layer that has none.
             if not has_bias and "bias" in used and used.pop("bias").any():
                 raise ValueError("it has a bias, but the config gives it none")
+            if self.rule.is_symmetric:
+                if (qzeros := FORMATS[self.format].symmetric_zeros(used["qzeros"])) is None:
+                    raise ValueError(
+                        "the config calls it symmetric, but its zero points are not. Readers differ on which "
+                        "to believe; if the zero points are right, correct the config's sym or zero_point"
+                    )
+                used["qzeros"] = qzeros
             return FORMATS[self.format].read(Weights(self.layout, k, n, self.group_size, used))
 
 
@@ -76,7 +84,7 @@ def describe_layer(
     """
     k, n, has_bias = features
     with blaming(name):
-        if (rule := scheme.rule_for(name)) is None:
+        if (rule := scheme.rules.find([name, path], classes)) is None:
             raise ValueError("it is packed, but the quantization config leaves it out")
         group_size = k if rule.group_size == -1 else min(rule.group_size, k)
         specs = specs_of(scheme.format, k, n, group_size) | {"bias": Spec(FLOAT_DTYPES_AND_FP32, (n,), True)}
@@ -111,12 +119,18 @@ def _expect(key: str, entry: Entry, spec: Spec, claim: str) -> None:
 
 def for_activations(weights: Weights, dtype: torch.dtype) -> Weights:
     """The kernels take float16 scales with either dtype, and bfloat16 ones with bfloat16."""
-    tensors = dict(weights.tensors)
-    for name, tensor in weights.tensors.items():
-        if name == "bias":
-            tensors[name] = tensor.to(dtype)
-        elif tensor.is_floating_point() and tensor.dtype not in (torch.float16, dtype):
-            tensors[name] = tensor.half()
-            if not tensors[name].isfinite().all():
-                raise ValueError(f"its {name} do not fit float16")
+    tensors = {name: t.to(dtype) if name == "bias" else t for name, t in weights.tensors.items()}
+    unfit = {
+        n: t for n, t in tensors.items() if t.is_floating_point() and t.dtype not in (torch.float16, dtype)
+    }
+    if dtype == torch.bfloat16:
+        # float16 has more bits, but only within its range.
+        fits = all(t.half().float().allclose(t, rtol=2**-8, atol=0) for t in unfit.values())
+        tensors |= {name: t.to(torch.float16 if fits else dtype) for name, t in unfit.items()}
+        return weights._replace(tensors=tensors)
+    for name, tensor in unfit.items():
+        tensors[name], exact = tensor.half(), tensor.double()
+        # A dead channel's tiny scales may go, as its weights would in a dense float16 model.
+        if not (tensors[name] - exact).norm() <= 2**-10 * exact.norm():
+            raise ValueError(f"its {name} do not fit float16; load the model with dtype=torch.bfloat16")
     return weights._replace(tensors=tensors)

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 OTHER_WEIGHTS = ("adapter_*", "consolidated*")  # beside a model's own, in some repositories
+MAX_JSON_DEPTH = 64
 
 _DTYPES = {
     "F16": torch.float16,
@@ -79,12 +80,21 @@ def _open(file: Path) -> Any:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    too_deep = ValueError(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
+    except RecursionError:
+        raise too_deep from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds no JSON object")
+    level: list[Any] = [content]
+    for _ in range(MAX_JSON_DEPTH):  # transformers copies a config recursively
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for each in children for child in each if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
     return content
 
 

@@ -16,7 +16,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kernels_py._arguments import FLOAT_DTYPES, name_of
 from kernels_py._checkpoints.checkpoint import Checkpoint
-from kernels_py._checkpoints.scheme import METHODS, UnsupportedError, find_scheme, read_scheme
+from kernels_py._checkpoints.scheme import METHODS, find_scheme, read_scheme
+from kernels_py._checkpoints.settings import UnsupportedError
 from kernels_py._checkpoints.shards import Shards
 from kernels_py._layers.collectives import Team
 from kernels_py._models import assembly, attention, sharding

@@ -33,7 +33,8 @@ def read(name: str) -> Model:
     from huggingface_hub.errors import StrictDataclassError
 
     from kernels_py._checkpoints.checkpoint import folder_of_configs
-    from kernels_py._checkpoints.scheme import UnsupportedError, find_scheme
+    from kernels_py._checkpoints.scheme import find_scheme
+    from kernels_py._checkpoints.settings import UnsupportedError
 
     try:
         config: Any = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -49,10 +50,12 @@ def read(name: str) -> Model:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(text_config, trust_remote_code=False)
 
+    is_left_dense = scheme and scheme.dense_by_config()
+
     def stays_dense(name: str) -> bool:
         if model.get_submodule(name) is model.get_output_embeddings():
             return not (scheme and scheme.config.get("lm_head"))
-        return scheme is not None and scheme.leaves_dense(name)
+        return bool(is_left_dense and is_left_dense(name))
 
     linears = dict(_linear_layers(model))
     packed = {name: Shape(k, n) for name, (k, n, _) in linears.items() if not stays_dense(name)}
@@ -67,7 +70,8 @@ def _quantized_as(scheme: "Scheme", layers: Iterable[str]) -> Model:
     """With the layout and the group size of most layers."""
     from kernels_py._checkpoints.formats import FORMATS
 
-    layout, rules = FORMATS[scheme.format].layout, Counter(filter(None, map(scheme.rule_for, layers)))
+    layout = FORMATS[scheme.format].layout
+    rules = Counter(rule for layer in layers if (rule := scheme.rules.find([layer])))
     if layout == "exl2" or not rules:  # EXL2's config states no group size
         return Model(layout=layout)
     usual = max(rules, key=rules.__getitem__)
