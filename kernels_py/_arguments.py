@@ -1,10 +1,13 @@
 """Argument checks. awq_ext/bindings/arguments.h words the same messages for CUDA tensors."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NoReturn
 
 import torch
+
+from kernels_py._overlap import overlap, overlaps_itself
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES_AND_FP32 = (*FLOAT_DTYPES, torch.float32)
@@ -52,11 +55,14 @@ def expect_matrix_size(k: int, n: int) -> None:
     expect_size("N", n, Limit.WIDTH)
 
 
-def expect_writable(name: str, tensor: torch.Tensor) -> None:
-    strides = tensor.stride()
-    is_expanded = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, strides, strict=True))
-    if is_expanded and tensor.numel() > 0:
-        reject(name, "an output whose elements do not share memory", f"strides {list(strides)}")
+def expect_writable(outputs: Mapping[str, torch.Tensor]) -> None:
+    """Two results cannot be written to one place."""
+    for name, tensor in outputs.items():
+        if overlaps_itself(tensor):
+            reject(name, "an output whose elements do not share memory", f"strides {list(tensor.stride())}")
+    for (earlier_name, earlier), (name, tensor) in itertools.combinations(outputs.items(), 2):
+        if overlap(earlier, tensor):
+            reject(name, "memory of its own", f"that of {earlier_name}")
 
 
 def expect_same_device(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
@@ -108,6 +114,15 @@ def read_indices(name: str, tensor: torch.Tensor, length: int) -> torch.Tensor:
     expect_shape(name, tensor, [length])
     indices = tensor.cpu().long()
     return indices & 0xFFFF if tensor.dtype == torch.int16 else indices
+
+
+def take_or_nan(name: str, table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """table[indices] of a matrix. A missing row raises on the CPU, and is NaN where that would need a sync."""
+    rows = indices.clamp(0, len(table) - 1)
+    is_outside = rows != indices
+    if table.is_cpu and not torch.compiler.is_compiling() and is_outside.any():
+        reject(name, f"values from 0 to {len(table) - 1}", int(indices[is_outside][0]))
+    return table[rows].masked_fill(is_outside[..., None], torch.nan)
 
 
 def read_permutation(name: str, tensor: torch.Tensor, length: int) -> torch.Tensor:

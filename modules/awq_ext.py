@@ -84,7 +84,7 @@ def rotary_embedding_neox(
     cos_sin_cache: torch.Tensor,
     /,
 ) -> None:
-    """Rotates `query` and `key` in place. A token whose position is not in the table stays as it is."""
+    """Rotates `query` and `key` in place. A position past the table raises, or on a GPU gives NaN."""
     _rotary_neox(positions, query, key, head_size, cos_sin_cache)
 
 

@@ -9,6 +9,11 @@ from kernels_py._matrices import GptqMatrix as _GptqMatrix
 __all__ = ["cleanup", "cleanup_buffers_cuda", "make_q4", "prepare_buffers", "q4_matmul", "set_tuning_params"]
 
 
+def _choose_group_size(sizes: list[int]) -> int:
+    """ExLlama takes K / groups, but its kernels and the quantizers have only multiples of 32 for that."""
+    return sizes[0] if sizes[0] % 32 == 0 else sizes[-1]
+
+
 def make_q4(
     qweight: torch.Tensor,
     qzeros: torch.Tensor,
@@ -26,7 +31,7 @@ def make_q4(
     if device != index and not (device is None and index == -1):  # a CPU device's index is None
         _arguments.reject("device", f"{index}, for qweight on {qweight.device}", repr(device))
     g_idx = None if _arguments.is_absent(g_idx) else g_idx
-    return _HANDLES.make(_GptqMatrix(qweight, scales, qzeros, g_idx, choose_group_size=min))
+    return _HANDLES.make(_GptqMatrix(qweight, scales, qzeros, g_idx, choose_group_size=_choose_group_size))
 
 
 def q4_matmul(x: torch.Tensor, handle: int, out: torch.Tensor, /) -> None:

@@ -203,8 +203,8 @@ class Rotary(Call):
         for got, before in zip(results, (query, key), strict=True):
             shape = len(positions), before.numel() // head_size // max(len(positions), 1), head_size
             got, before = got.reshape(shape), before.reshape(shape)
-            for still in (~moves,), (..., slice(2 * half, None)):
-                assert_same(bits_of(got[still]), bits_of(before[still]))
+            assert got[~moves, :, : 2 * half].isnan().all()
+            assert_same(bits_of(got[..., 2 * half :]), bits_of(before[..., 2 * half :]))
             a, b = before[moves, :, :half].double(), before[moves, :, half : 2 * half].double()
             straight, crossed = torch.cat([a * cos, b * cos], -1), torch.cat([-b * sin, a * sin], -1)
             slack = 2 * ROUNDING * (straight.abs() + crossed.abs())  # each product, then the sum

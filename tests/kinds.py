@@ -121,7 +121,7 @@ class Gptq(HandleLayer):
         even = k // groups if k % groups == 0 else None
         power = 2 ** math.ceil(math.log2(k / groups))
         power = min(power, k) if -(-k // power) == groups else None
-        inferred = (even or power) if cls.family is EXL else (power or even)
+        inferred = even if cls.family is EXL and even and even % 32 == 0 else (power or even)
         return k % 8 == 0 and n % 8 == 0 and group_size == inferred
 
     def make_handle(self, *packed):

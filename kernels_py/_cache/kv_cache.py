@@ -9,6 +9,12 @@ from kernels_py._cache import buffers
 from kernels_py._cache.buffers import Pair
 
 _HEADROOM = 256  # so that the first tokens after a prompt copy nothing
+_USE_DEVICE_LENGTHS = "For CUDA graphs, keep your own tensors and give decode_attention their `lengths`"
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    """Whether work on it goes into a CUDA graph now. torch.compile guards its own graphs by the length."""
+    return tensor.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 class KVCache:
@@ -25,6 +31,7 @@ class KVCache:
         self._buffers: Pair | None = None
         self._dtype = torch.float16  # of what is appended
         self._length = 0
+        self._is_in_a_graph = False
 
     @property
     def length(self) -> int:
@@ -49,6 +56,16 @@ class KVCache:
         """Stores keys and values [B, Hkv, T, D] after the others. A refused call changes nothing."""
         buffers.expect_pair(("keys", "values"), (keys, values), FLOAT_DTYPES_AND_FP32)
         expect_dtype("values", values, [keys.dtype])
+        if _is_captured(keys):
+            raise RuntimeError(
+                "KVCache.append cannot be captured in a CUDA graph: every replay would write the same "
+                f"position. {_USE_DEVICE_LENGTHS}"
+            )
+        if self._is_in_a_graph:
+            raise RuntimeError(
+                f"a CUDA graph has captured this KVCache at length {self._length}, and its replays would "
+                f"miss what is appended. {_USE_DEVICE_LENGTHS}"
+            )
         batch, heads, count, size = keys.shape
         held = self._buffers
         if held is None:
@@ -83,4 +100,6 @@ class KVCache:
     def _stored(self) -> Pair:
         if self._buffers is None:
             raise RuntimeError("a KVCache has no shape until its first append")
+        if _is_captured(self._buffers[0]):
+            self._is_in_a_graph = True
         return buffers.span(self._buffers, 0, self._length)

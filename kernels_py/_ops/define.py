@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 import torch
 
 from kernels_py._arguments import expect_writable
+from kernels_py._gradients import record_writes
 from kernels_py._native import Extension
 
 Result = TypeVar("Result")
 
 _library = torch.library.Library("awq_kernels", "DEF")
+_OUT_OF_MEMORY = "CUDA out of memory."  # as awq_ext/bindings/torch_api.cpp begins its message
 
 
 def _is_for_a_gpu(arguments: tuple[Any, ...]) -> bool:
@@ -29,8 +31,7 @@ def define(
             extension.require()  # it raises, or compiles and registers the CUDA side
             return op(*arguments)
         result = check_and_allocate(*arguments)
-        for place, output in outputs.items():
-            expect_writable(output, arguments[place])
+        expect_writable({output: arguments[place] for place, output in outputs.items()})
         return fill(result, *arguments)
 
     _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
@@ -38,4 +39,17 @@ def define(
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results never require a gradient
     torch.library.register_fake(f"awq_kernels::{name}", check_and_allocate, lib=_library)
     op: Callable[..., Result] = getattr(torch.ops.awq_kernels, name).default
-    return op
+
+    def call(*arguments: Any) -> Result:
+        """Does what native code cannot do through torch's stable ABI."""
+        try:
+            result = op(*arguments)
+        except RuntimeError as error:
+            if type(error) is RuntimeError and str(error).startswith(_OUT_OF_MEMORY):
+                raise torch.OutOfMemoryError(*error.args) from None
+            raise
+        if outputs:
+            record_writes(name, [arguments[place] for place in outputs])
+        return result
+
+    return call

@@ -12,6 +12,7 @@ from kernels_py._arguments import (
     expect_on_device_of,
     expect_size,
     reject,
+    take_or_nan,
 )
 from kernels_py._native import extensions
 from kernels_py._ops.define import define
@@ -37,36 +38,34 @@ def _check(positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_si
         reject("cos_sin_cache", expected, list(cos_sin_cache.shape))
     tokens = positions.numel()
     expect_size("T", tokens, Limit.ROWS)
+    if cos_sin_cache.shape[0] == 0 and tokens > 0:
+        reject("cos_sin_cache", "a row for each position", "no rows")
     _check_heads("query", query, tokens, head_size)
     _check_heads("key", key, tokens, head_size)
     if isinstance(tokens, int) and tokens > 0:
         expect_size("elements of a token", (query.numel() + key.numel()) // tokens, Limit.WIDTH)
 
 
-def _rotated(heads: Tensor, head_size: int, angles: Tensor, is_in_table: Tensor) -> Tensor:
-    """`angles` is [T, 1, R] and `is_in_table` is [T, 1, 1]."""
+def _rotated(heads: Tensor, head_size: int, angles: Tensor) -> Tensor:
+    """`angles` is [T, 1, R]."""
     before = heads.reshape(len(angles), -1, head_size)
     cos, sin = angles.tensor_split(2, -1)
     a, b = before[..., : angles.shape[-1]].float().tensor_split(2, -1)
     after = before.clone()
     after[..., : angles.shape[-1]] = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
-    return after.where(is_in_table, before).reshape(heads.shape)
+    return after.reshape(heads.shape)
 
 
 @torch.no_grad()
 def _fill(
     _: None, positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor
 ) -> None:
-    targets = [heads for heads in (query, key) if heads.numel() > 0]
-    if len(targets) == 2 and key.data_ptr() == query.data_ptr():
-        reject("key", "memory of its own", "that of query")
     if cos_sin_cache.numel() == 0:
         return
-    given = positions.reshape(-1, 1)
-    rows = given.clamp(0, len(cos_sin_cache) - 1)
-    angles, is_in_table = cos_sin_cache[rows].float(), (rows == given).unsqueeze(-1)
-    for heads in targets:
-        heads.copy_(_rotated(heads, head_size, angles, is_in_table))
+    angles = take_or_nan("positions", cos_sin_cache, positions.reshape(-1, 1)).float()
+    for heads in query, key:
+        if heads.numel() > 0:
+            heads.copy_(_rotated(heads, head_size, angles))
 
 
 rotary_neox = define(

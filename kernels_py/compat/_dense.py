@@ -8,6 +8,7 @@ import math
 import torch
 
 from kernels_py._arguments import FLOAT_DTYPES, expect_dtype, expect_same_device, expect_shape, reject
+from kernels_py.compat._in_place import writes
 
 PARAMETER_DTYPES = (*FLOAT_DTYPES, torch.float32)
 MAX_BLAS_STRIDE = 1 << 17  # cuBLAS reads out of bounds where a few rows span 2^31 elements
@@ -40,16 +41,22 @@ def count_columns(name: str, w: torch.Tensor, x: torch.Tensor) -> int:
     return w.shape[1]
 
 
+def _has_float32_results(x: torch.Tensor) -> bool:
+    if x.dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(x.device)[0] >= 8
+
+
 def float32_product(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     """With a 16-bit result, cuBLAS would be free to round its partial sums too."""
     x, w = (t.contiguous() if max(t.stride()) > MAX_BLAS_STRIDE else t for t in (x, w))
     with torch.autocast(x.device.type, enabled=False):
-        if x.is_cuda and (x.dtype == torch.float16 or torch.cuda.get_device_capability(x.device)[0] >= 8):
+        if x.is_cuda and _has_float32_results(x):
             return torch.mm(x, w, out_dtype=torch.float32)
         return x.float() @ w.float()
 
 
-@torch.no_grad()
+@writes("out")
 def half_matmul(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, /) -> None:
     """Adds x [M, K] @ w [K, N] to `out`."""
     n = count_columns("w", w, x)
@@ -57,7 +64,7 @@ def half_matmul(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, /) -> None:
     out.add_(float32_product(x, w))
 
 
-@torch.no_grad()
+@writes("out")
 def half_matmul_cublas(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, /) -> None:
     """Writes x [M, K] @ w [K, N] to `out`."""
     n = count_columns("w", w, x)
@@ -65,7 +72,7 @@ def half_matmul_cublas(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, /) -
     out.copy_(float32_product(x, w))
 
 
-@torch.no_grad()
+@writes("out")
 def rms_norm(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, epsilon: float, /) -> None:
     """Writes x * rsqrt(mean(x^2) + epsilon) * w to `out`, with the mean over the last axis."""
     expect_activations(x)
@@ -81,7 +88,7 @@ def rms_norm(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, epsilon: float
     out.copy_(wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt() * w)
 
 
-@torch.no_grad()
+@writes("x")
 def rope_(
     x: torch.Tensor, sin: torch.Tensor, cos: torch.Tensor, past_len: int, num_heads: int, head_dim: int, /
 ) -> None:
@@ -110,7 +117,7 @@ def rope_(
     x.copy_(rotated.reshape(x.shape))
 
 
-@torch.no_grad()
+@writes("x_new")
 def column_remap(x: torch.Tensor, x_new: torch.Tensor, x_map: torch.Tensor, /) -> None:
     """Writes x[:, x_map] to `x_new`.
 

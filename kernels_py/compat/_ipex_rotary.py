@@ -12,6 +12,7 @@ from kernels_py._arguments import (
     expect_shape,
     name_of,
     reject,
+    take_or_nan,
 )
 
 _INDEXED_FAMILIES = (
@@ -53,7 +54,7 @@ def apply_rotary_pos_emb(
 ) -> tuple[Tensor, Tensor]:
     """New tensors x * cos + rotate(x) * sin, for q and k. The family says how the tables are laid out.
 
-    A token whose position is outside the tables keeps its values.
+    A position outside the tables raises on the CPU. On a GPU, where that would take a sync, its token is NaN.
     """
     if model_family not in _FAMILIES:
         reject("model_family", f"one of {', '.join(_FAMILIES)}", repr(model_family))
@@ -62,18 +63,17 @@ def apply_rotary_pos_emb(
     if model_family == "chatglm":
         return _turn("q", q, cos, sin, rotate_every_two), _turn("k", k, cos, sin, rotate_every_two)
 
-    is_outside = None
     if model_family == "llama2":
         if cos.dim() != 3:
             reject("cos", "shape [B, T, D]", list(cos.shape))
         cos, sin = cos[:, None], sin[:, None]
     else:
-        cos, sin, is_outside = _look_up(cos, sin, position_ids)
-    return _turn("q", q, cos, sin, rotate_half, is_outside), _turn("k", k, cos, sin, rotate_half, is_outside)
+        cos, sin = _look_up(cos, sin, position_ids)
+    return _turn("q", q, cos, sin, rotate_half), _turn("k", k, cos, sin, rotate_half)
 
 
-def _look_up(cos: Tensor, sin: Tensor, position_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's rows as [B, 1, T, D], and which tokens have none."""
+def _look_up(cos: Tensor, sin: Tensor, position_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each token's rows as [B, 1, T, D]."""
     if cos.dim() < 2 or cos.shape[:-2] not in ((), (1, 1)) or cos.shape[-2] == 0:
         reject("cos", "shape [S, D] or [1, 1, S, D] with S >= 1", list(cos.shape))
     if position_ids is None:
@@ -82,19 +82,11 @@ def _look_up(cos: Tensor, sin: Tensor, position_ids: Tensor | None) -> tuple[Ten
     expect_dtype("position_ids", position_ids, [torch.int32, torch.int64])
     if position_ids.dim() != 2:
         reject("position_ids", "shape [B, T]", list(position_ids.shape))
-    positions = position_ids[:, None]
-    rows = positions.clamp(0, cos.shape[-2] - 1)
-    return cos.flatten(0, -2)[rows], sin.flatten(0, -2)[rows], (rows != positions)[..., None]
+    cos, sin = (take_or_nan("position_ids", t.flatten(0, -2), position_ids[:, None]) for t in (cos, sin))
+    return cos, sin
 
 
-def _turn(
-    name: str,
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    rotate: Callable[[Tensor], Tensor],
-    is_outside: Tensor | None = None,
-) -> Tensor:
+def _turn(name: str, x: Tensor, cos: Tensor, sin: Tensor, rotate: Callable[[Tensor], Tensor]) -> Tensor:
     """In at least float32, rounded once to the dtype that the formula would have in torch."""
     if not x.is_floating_point():
         reject(name, "a floating-point tensor", name_of(x.dtype))
@@ -104,8 +96,7 @@ def _turn(
         reject(name, f"a shape to which tables of {list(cos.shape)} broadcast", list(x.shape))
     dtype = torch.promote_types(x.dtype, torch.promote_types(cos.dtype, sin.dtype))
     wide = x.to(torch.promote_types(dtype, torch.float32))
-    turned = wide * cos + rotate(wide) * sin
-    return (turned if is_outside is None else torch.where(is_outside, wide, turned)).to(dtype)
+    return (wide * cos + rotate(wide) * sin).to(dtype)
 
 
 @torch.no_grad()

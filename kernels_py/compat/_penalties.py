@@ -5,6 +5,7 @@ import math
 import torch
 
 from kernels_py._arguments import expect_dtype, reject
+from kernels_py.compat._in_place import writes
 
 
 def _expect_on_cpu(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> None:
@@ -43,7 +44,7 @@ def _newest_first(sequence: torch.Tensor, count: int, vocabulary: int) -> torch.
     return tokens
 
 
-@torch.no_grad()
+@writes("rep_mask")
 def rep_penalty(
     sequence: torch.Tensor, rep_mask: torch.Tensor, penalty_max: float, sustain: int, decay: int, /
 ) -> None:
@@ -57,7 +58,7 @@ def rep_penalty(
     rep_mask.fill_(1).scatter_reduce_(0, tokens, penalties, "amax")
 
 
-@torch.no_grad()
+@writes("logits")
 def apply_rep_penalty(
     sequence: torch.Tensor, penalty_max: float, sustain: int, decay: int, logits: torch.Tensor, /
 ) -> None:

@@ -9,6 +9,7 @@ from kernels_py._arguments import reject
 from kernels_py._handles import EXL
 from kernels_py.compat import _dense
 from kernels_py.compat._dense import column_remap, half_matmul, half_matmul_cublas, rms_norm, rope_
+from kernels_py.compat._in_place import writes
 from kernels_py.compat._penalties import apply_rep_penalty, rep_penalty
 
 __all__ = [
@@ -61,7 +62,7 @@ def set_tuning_params(
     """Does nothing: the planner picks the kernels."""
 
 
-@torch.no_grad()
+@writes("out", "lora_temp")
 def q4_matmul_lora(
     x: torch.Tensor,
     handle: int,

@@ -358,11 +358,15 @@ def test_one_row_of_positions_and_one_row_of_tables(device):
     assert_turned(got, q, cos[None, :1], sin[None, :1], False)
 
 
-def test_a_token_outside_the_tables_keeps_its_values(device):
+def test_a_position_outside_the_tables_is_refused_or_gives_nan(device):
     q, k, cos, sin, positions = rotary_inputs(device)
-    positions[0] = torch.tensor([-1, 11, 2**32, -(2**63), 2**63 - 1], device=device)
+    positions[0] = torch.tensor([11, -1, 2**32, -(2**63), 2**63 - 1], device=device)
+    if device.type == "cpu":
+        with refused("position_ids: expected values from 0 to 10, got 11"):
+            ipex.apply_rotary_pos_emb(q, k, cos, sin, positions, "llama")
+        return
     for got, x in zip(ipex.apply_rotary_pos_emb(q, k, cos, sin, positions, "llama"), (q, k), strict=True):
-        assert torch.equal(got[0], x[0])
+        assert got[0].isnan().all()
         assert_turned(got[1:], x[1:], cos[positions[1:]], sin[positions[1:]], False)
 
 
@@ -371,7 +375,7 @@ def test_rotary_is_differentiable_and_compiles(family):
     q, k, cos, sin, positions = rotary_inputs("cpu", torch.float64, torch.float64)
 
     def rotate(q, k):
-        return ipex.apply_rotary_pos_emb(q, k, cos[:5], sin[:5], positions, family)
+        return ipex.apply_rotary_pos_emb(q, k, cos[:5], sin[:5], positions % 5, family)
 
     assert all(map(torch.equal, compile_whole(rotate, q.device)(q, k), rotate(q, k)))
     assert torch.autograd.gradcheck(rotate, (q.requires_grad_(), k.requires_grad_()), fast_mode=True)

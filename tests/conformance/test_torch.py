@@ -41,6 +41,31 @@ def test_parameters_are_accepted_and_results_never_require_a_gradient(op):
     call.check(results, **call.arguments)
 
 
+def test_backward_raises_if_it_needs_what_was_overwritten(planned_op):
+    call = planned_op()
+    for name in call.written:
+        arguments = call.fresh()
+        factor = torch.ones((), device=planned_op.device, requires_grad=True)
+        loss = (factor * arguments[name]).sum()
+        call.check(call.run(arguments), **call.arguments)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("is_a_view", [False, True], ids=["whole", "view"])
+def test_backward_raises_if_it_runs_through_what_was_overwritten(planned_op, is_a_view):
+    call = planned_op()
+    for name in filter(lambda name: call[name].is_floating_point(), call.written):
+        source = call[name].clone().requires_grad_()
+        whole = source.clone()
+        used_before = whole.sum()
+        call.check(call.run(call.fresh(**{name: whole[:] if is_a_view else whole})), **call.arguments)
+        used_before.backward()
+        assert (source.grad == 1).all()
+        with pytest.raises(RuntimeError, match="wrote in place into a tensor that requires a gradient"):
+            whole.sum().backward()
+
+
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
 def test_grad_modes(planned_op, mode):
     made_outside = planned_op()

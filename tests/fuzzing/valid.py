@@ -125,7 +125,8 @@ def rotary(draw, device):
     head_size, heads = multiple(draw, 256, [2, 16]), (size(draw, 32), size(draw, 8))
     rotated = draw.choice([head_size, 2 * draw.randint(1, head_size // 2)])
     call = Rotary(device, (tokens(draw, 40), size(draw, 3)), heads, head_size, rotated, draw.choice(FLOATS))
-    call["positions"].sub_(draw.choice([0, 20, -20]))  # some leave the table
+    if torch.device(device).type == "cuda":  # the CPU refuses a position that leaves the table
+        call["positions"].sub_(draw.choice([0, 20, -20]))
     return call
 
 

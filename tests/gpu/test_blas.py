@@ -13,7 +13,13 @@ from support import ERROR_LIMITS, FP16, Layer, assert_same, relative_error, spre
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(params=[False, True], ids=["default", "fp16-accumulation"])
+def either_accumulation(request, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", request.param)
+
+
 @each_kind(LAYOUTS)
+@pytest.mark.usefixtures("either_accumulation")
 def test_several_runs_of_columns_and_of_rows(kind):
     layer = kind(256, 2 * 4096 + 32, 64, "cuda", exact=True)
     x = layer.small_integers(2 * 4096 + 3)
@@ -22,6 +28,7 @@ def test_several_runs_of_columns_and_of_rows(kind):
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(4100, 16384, 4104), (8200, 128, 8200)])
+@pytest.mark.usefixtures("either_accumulation")
 def test_scratch_is_bounded_and_given_back(m, k, n):
     layer = Layer(k, n, 128, "cuda", exact=True)
     x = layer.small_integers(m)
@@ -78,10 +85,10 @@ def test_autograd_and_autocast_do_not_reach_it():
 
 
 def test_torchs_fp16_accumulation_never_costs_accuracy(monkeypatch):
-    layer = Layer(8192, 256, 16, "cuda")
-    x = layer.normal(64)
+    layer = Layer(8192, 4096, 16, "cuda")
+    x, dense = layer.normal(256), layer.dense.half()
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
-    with force_main_loop("blas"), pytest.raises(RuntimeError, match="allow_fp16_accumulation is set"):
-        layer(x)
-    with force_main_loop("simt"):
-        assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[FP16]
+    assert layer.problem(len(x), FP16).plan().loop == "blas"
+    assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[FP16]
+    assert relative_error(exllama.ext_half_matmul(x, dense), x.double() @ dense.double()) <= ERROR_LIMITS[FP16]
+    assert torch.backends.cuda.matmul.allow_fp16_accumulation

@@ -72,8 +72,20 @@ def test_dequantize_past_2_to_the_32_elements():
 def test_running_out_of_memory_is_an_error_that_passes(kind):
     layer = kind(64, 4096, 64, "cuda", exact=True)
     x = layer.small_integers(1)
-    with pytest.raises(
-        RuntimeError, match=r"CUDA out of memory: could not allocate float16 \[1073741824, 4096\]"
-    ):
+    with pytest.raises(torch.OutOfMemoryError, match=r"Could not allocate float16 \[1073741824, 4096\]"):
         layer(x.expand(2**30, -1))
     assert_same(layer(x), layer.expected(x))
+
+
+def test_accelerates_batch_size_search_backs_off():
+    accelerate = pytest.importorskip("accelerate")
+    layer = Layer(64, 4096, 64, "cuda", exact=True)
+    x, tried = layer.small_integers(1), []
+
+    @accelerate.find_executable_batch_size(starting_batch_size=2**30)
+    def run(rows):
+        tried.append(rows)
+        return layer(x.expand(rows if len(tried) == 1 else 1, -1))
+
+    assert_same(run(), layer.expected(x))
+    assert len(tried) == 2

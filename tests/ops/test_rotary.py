@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from calls import INF, NAN, Rotary, each_float
+from calls import NAN, Rotary, each_float
 from support import assert_same, refused
 
 # The size of a head, and how much of it is rotated.
@@ -90,33 +90,30 @@ def test_one_row_of_positions_for_a_whole_batch(device):
 
 @each_float
 @pytest.mark.parametrize("head_size", [64, 10])
-def test_a_token_outside_the_table_is_left_alone(device, dtype, head_size):
+def test_a_position_outside_the_table_is_refused_or_gives_nan(device, dtype, head_size):
     """2^32 + 5 is in the table if it is cut to 32 bits, and 2^58 if the offset wraps."""
-    positions = [
-        0,
-        -1,
-        96,
-        97,
-        98,
-        -97,
-        2**31 - 1,
-        2**31,
-        2**32 + 5,
-        5 - 2**32,
-        2**58,
-        2**63 - 1,
-        -(2**63),
-        5,
-    ]
-    call = Rotary(device, (len(positions),), head_size=head_size, dtype=dtype, rows=97)
-    call["positions"].copy_(torch.tensor(positions))
-    call["query"][1, 0, :3] = torch.tensor([INF, NAN, -0.0])  # a rotation by no angle would spread them
-    call.verify()
+    for position in -1, 97, 98, -97, 2**31 - 1, 2**31, 2**32 + 5, 5 - 2**32, 2**58, 2**63 - 1, -(2**63):
+        call = Rotary(device, (3,), head_size=head_size + 16, rotated=head_size, dtype=dtype, rows=97)
+        call["positions"].copy_(torch.tensor([0, position, 96]))
+        if device.type == "cuda":
+            for heads in call.verify():
+                assert heads[1, :, :head_size].isnan().all()
+                assert heads.isnan().sum() == heads.shape[1] * head_size
+        else:
+            arguments = call.fresh()
+            with refused(f"positions: expected values from 0 to 96, got {position}"):
+                call.run(arguments)
+            assert_same([arguments["query"], arguments["key"]], [call["query"], call["key"]])
 
 
-@pytest.mark.parametrize("options", [{"rows": 0}, {"rotated": 0}], ids=str)
-def test_an_empty_table_changes_nothing(device, options):
-    call = Rotary(device, (2, 3), **options)
+def test_a_table_without_rows_is_refused(device):
+    call = Rotary(device, (2, 3), rows=0)
+    with refused("cos_sin_cache: expected a row for each position, got no rows"):
+        call.run(call.fresh())
+
+
+def test_a_table_without_columns_changes_nothing(device):
+    call = Rotary(device, (2, 3), rotated=0)
     assert_same(call.verify(), [call["query"], call["key"]])
 
 
@@ -136,7 +133,7 @@ def test_the_table_may_lie_in_the_query(device):
 def test_the_query_cannot_also_be_the_key(device):
     call = Rotary(device, (3,))
     query = call["query"].clone()
-    for key in query, query[:, :2]:
+    for key in query, query[:, :2], query[:, 3:]:
         with refused("key: expected memory of its own, got that of query"):
             call.run(call.fresh(query=query, key=key))
     assert_same(query, call["query"])
