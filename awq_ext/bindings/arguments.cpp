@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "bindings/overlap.h"
+
 namespace awq {
 namespace {
 
@@ -87,10 +89,13 @@ void expect_indices(const char* name, const Tensor& tensor, int64_t least) {
 
 void expect_writable(std::initializer_list<Named> outputs) {
   for (const auto& [name, tensor] : outputs) {
-    const Sizes sizes = tensor.sizes(), strides = tensor.strides();
-    for (size_t axis = 0; axis < sizes.size(); ++axis) {
-      if (strides[axis] == 0 && sizes[axis] > 1 && tensor.numel() > 0)
-        reject(name, "an output whose elements do not share memory", "strides " + to_string(strides));
+    if (overlaps_itself(tensor))
+      reject(name, "an output whose elements do not share memory", "strides " + to_string(tensor.strides()));
+  }
+  for (auto earlier = outputs.begin(); earlier != outputs.end(); ++earlier) {
+    for (auto later = earlier + 1; later != outputs.end(); ++later) {
+      if (overlap(earlier->tensor, later->tensor))
+        reject(later->name, "memory of its own", std::string("that of ") + earlier->name);
     }
   }
 }

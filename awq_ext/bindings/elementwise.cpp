@@ -111,13 +111,12 @@ void rotary_neox(const Tensor& positions, const Tensor& query, const Tensor& key
     reject("cos_sin_cache", "shape [P, R] with R even and at most " + std::to_string(head_size),
            to_string(table.sizes()));
   const int tokens = checked_size("T", positions.numel(), Limit::kRows);
+  if (table.size(0) == 0 && tokens > 0) reject("cos_sin_cache", "a row for each position", "no rows");
   const int query_axes = check_heads("query", query, tokens, head_size);
   const int key_axes = check_heads("key", key, tokens, head_size);
   if (tokens > 0)
     checked_size("elements of a token", query.numel() / tokens + key.numel() / tokens, Limit::kWidth);
   expect_writable({{"query", query}, {"key", key}});
-  if (query.numel() > 0 && key.numel() > 0 && key.data_ptr() == query.data_ptr())
-    reject("key", "memory of its own", "that of query");
   if (table.numel() == 0 || query.numel() + key.numel() == 0) return;
 
   const DeviceScope scope(query.get_device_index());

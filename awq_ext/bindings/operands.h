@@ -5,6 +5,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/blas.h"
+#include "bindings/overlap.h"
 #include "bindings/planner.h"
 #include "bindings/staging.h"
 

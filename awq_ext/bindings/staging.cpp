@@ -2,28 +2,9 @@
 
 #include <algorithm>
 
+#include "bindings/overlap.h"
+
 namespace awq {
-namespace {
-
-struct Span {
-  uintptr_t begin, end;
-};
-
-Span span_of(const Tensor& tensor) {
-  if (tensor.numel() == 0) return {};
-  const Sizes sizes = tensor.sizes(), strides = tensor.strides();
-  int64_t elements = 1;
-  for (size_t axis = 0; axis < sizes.size(); ++axis) elements += (sizes[axis] - 1) * strides[axis];
-  const auto begin = reinterpret_cast<uintptr_t>(tensor.data_ptr());
-  return {begin, begin + elements * tensor.element_size()};
-}
-
-}  // namespace
-
-bool may_overlap(const Tensor& a, const Tensor& b) {
-  const Span first = span_of(a), second = span_of(b);
-  return first.begin < second.end && second.begin < first.end;
-}
 
 std::optional<int64_t> merged_stride(const Tensor& tensor, int begin, int end) {
   const Sizes sizes = tensor.sizes(), strides = tensor.strides();

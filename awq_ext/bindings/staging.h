@@ -9,9 +9,6 @@
 
 namespace awq {
 
-// Judged by the first and last bytes, so tensors that interleave count too.
-bool may_overlap(const Tensor& a, const Tensor& b);
-
 // The stride that steps through the axes [begin, end) as through one, if any does. For one element it is 0.
 std::optional<int64_t> merged_stride(const Tensor& tensor, int begin, int end);
 

@@ -58,7 +58,8 @@ Tensor DeviceScope::empty(Sizes sizes, ScalarType dtype) const {
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_code,
                                aoti_torch_device_type_cuda(), device_.index, &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("CUDA out of memory: could not allocate " + name_of(dtype) + " " +
+    // The stable ABI has no way to throw torch.OutOfMemoryError. kernels_py raises it on this first sentence.
+    throw std::runtime_error("CUDA out of memory. Could not allocate " + name_of(dtype) + " " +
                              to_string(sizes) + " on cuda:" + std::to_string(device_.index));
   }
   return Tensor(handle);

@@ -45,8 +45,10 @@ int count_clusters(int size, int shared_bytes) {
   cluster.val.clusterDim = {unsigned(size), 1, 1};
   const cudaLaunchConfig_t config{dim3(size), dim3(32), size_t(shared_bytes), nullptr, &cluster, 1};
   int count = 0;
-  check_cuda(cudaOccupancyMaxActiveClusters(&count, probe, &config), "count the clusters that fit");
-  return count;
+  if (cudaOccupancyMaxActiveClusters(&count, probe, &config) == cudaSuccess) return count;
+  // A small GPU or a MIG slice answers so for a cluster that it cannot hold.
+  static_cast<void>(cudaGetLastError());
+  return 0;
 }
 
 void describe_code(Device& device) {

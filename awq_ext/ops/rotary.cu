@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "ops/elementwise.h"
 #include "ops/items.cuh"
 
@@ -19,10 +21,10 @@ __global__ __launch_bounds__(kItemsPerBlock) void rotary_kernel(const Rotary r) 
   ptx::wait_for_previous_kernel();
   if (token >= r.tokens) return;
 
-  // A token outside the table is written back as it was, so that these loads need not wait for the position.
   const uint64_t position = r.positions[token];
   const Run a = Run::load(elements), b = Run::load(elements + r.pairs);
-  Run first = a, second = b;
+  // Raising for a position outside the table would need a sync.
+  Run first = Run::rounding([](int) { return NAN; }), second = first;
   if (position < r.table_rows) {
     const T* angles = static_cast<const T*>(r.table.data) + position * r.table.stride + pair;
     const Run cos = Run::load(angles), sin = Run::load(angles + r.pairs);

@@ -15,6 +15,7 @@ BUILT_FOR = "_built.json"
 COMMON = (
     "bindings/arguments.cpp",
     "bindings/module.cpp",
+    "bindings/overlap.cpp",
     "bindings/staging.cpp",
     "bindings/torch_api.cpp",
     "core/device.cu",
