@@ -34,7 +34,8 @@ class _AwqStorage(Storage):
         return pack(*quantize(weight, self.group_size), layout=self.layout)._asdict()
 
     def operands(self, layer: Any) -> tuple[torch.Tensor, ...]:
-        return layer.qweight, layer.scales, layer.qzeros
+        buffers = layer._buffers  # much quicker than a module's attributes
+        return buffers["qweight"], buffers["scales"], buffers["qzeros"]
 
 
 class GemmStorage(_AwqStorage):

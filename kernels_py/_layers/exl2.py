@@ -25,10 +25,6 @@ class Exl2Storage(Storage):
             reject("in_features", f"at most {exl2.MAX_ROWS}", k)
         super().__init__(k, n, None)
         self._for_planner, self._scale_dtype = (2, exl2.STAGE_ROWS, 0), torch.float16
-        # The buffers that the derived ones come from. Loaders that bypass load_state_dict replace them.
-        self._invperm: torch.Tensor | None = None
-        self._scale_max: torch.Tensor | None = None
-        self._groups: torch.Tensor | None = None
 
     def blank(self, device: torch.device | str | None) -> dict[str, torch.Tensor]:
         """One group of the narrowest width, which no checkpoint is smaller than."""
@@ -45,7 +41,8 @@ class Exl2Storage(Storage):
         return pack_exl2(weight, 4 if bits is None else bits, group_size=group_size)._asdict()
 
     def operands(self, layer: Any) -> tuple[torch.Tensor, ...]:
-        return layer.q_weight, layer.q_scale, layer.chunks, layer.sources
+        buffers = layer._buffers
+        return buffers["q_weight"], buffers["q_scale"], buffers["chunks"], buffers["sources"]
 
     def multiply(self, x: torch.Tensor, *operands: Any) -> torch.Tensor:
         expect_scales_for(x, "q_scale_max", self._scale_dtype)
@@ -58,17 +55,11 @@ class Exl2Storage(Storage):
         padded = q_weight.new_empty(self.k, q_weight.shape[1], dtype=dtype)
         return _reference.dequantize(padded, exl2.slabs(q_weight, q_scale, chunks), sources)[:, : self.n]
 
-    def is_prepared(self, layer: Any) -> bool:
-        return (
-            self._invperm is not None
-            and layer.q_invperm is self._invperm
-            and layer.q_scale_max is self._scale_max
-            and layer.q_groups is self._groups
-        )
+    def launch_settings(self) -> object:
+        return self._for_planner
 
-    def mark_prepared(self, layer: Any, is_prepared: bool) -> None:
-        tensors = (layer.q_invperm, layer.q_scale_max, layer.q_groups) if is_prepared else (None, None, None)
-        self._invperm, self._scale_max, self._groups = tensors
+    def origin_names(self, layer: Any) -> tuple[str, ...]:
+        return "q_invperm", "q_scale_max", "q_groups"
 
     def prepare(self, layer: Any) -> None:
         self.mark_prepared(layer, False)

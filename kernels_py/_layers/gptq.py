@@ -25,6 +25,7 @@ from kernels_py._quantize import quantize
 
 class GptqStorage(Storage):
     k_multiple, n_multiple = 8, 8
+    replaced_names = ("qweight",)
     derived_names = ("sorted_qweight", "sorted_scales", "sorted_qzeros", "sources")
     group_size: int
 
@@ -37,10 +38,8 @@ class GptqStorage(Storage):
         super().__init__(k, n, k if size == -1 else min(size, k))
         self._sorted_group_size = self.group_size
         self._has_loaded_g_idx = False
-        # The buffers that the derived ones come from. Loaders that bypass load_state_dict replace them.
-        self._g_idx: torch.Tensor | None = None
-        self._scales: torch.Tensor | None = None
-        self._qzeros: torch.Tensor | None = None
+        # The layer's own sorted_qweight and sources, while functional_call lends it another qweight.
+        self._set_aside: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def blank(self, device: torch.device | str | None) -> dict[str, torch.Tensor]:
         groups = ceil_div(self.k, self.group_size)
@@ -60,12 +59,12 @@ class GptqStorage(Storage):
         return {**packed._asdict(), "g_idx": self._groups_in_order(weight.device)}
 
     def operands(self, layer: Any) -> tuple[torch.Tensor | None, ...]:
-        sources = layer.sources
-        if sources is None:
-            return layer.qweight, layer.scales, layer.qzeros, None
-        if layer.sorted_scales is None:
-            return layer.sorted_qweight, layer.scales, layer.qzeros, sources
-        return layer.sorted_qweight, layer.sorted_scales, layer.sorted_qzeros, sources
+        buffers = layer._buffers
+        if (sources := buffers["sources"]) is None:
+            return buffers["qweight"], buffers["scales"], buffers["qzeros"], None
+        if buffers["sorted_scales"] is None:
+            return buffers["sorted_qweight"], buffers["scales"], buffers["qzeros"], sources
+        return buffers["sorted_qweight"], buffers["sorted_scales"], buffers["sorted_qzeros"], sources
 
     def multiply(self, x: torch.Tensor, *operands: Any) -> torch.Tensor:
         qweight, scales, qzeros, sources = operands
@@ -78,19 +77,18 @@ class GptqStorage(Storage):
         slabs = gptq.slabs(qweight, scales, qzeros, self._sorted_group_size)
         return _reference.dequantize(scales.new_empty(self.k, self.n, dtype=dtype), slabs, sources)
 
-    def is_prepared(self, layer: Any) -> bool:
-        if self._g_idx is None or layer.g_idx is not self._g_idx:
-            return False
-        if self._scales is not None and (
-            layer.scales is not self._scales or layer.qzeros is not self._qzeros
-        ):
-            return False
-        return layer.sources is None or layer.qweight is None
+    def launch_settings(self) -> object:
+        return self._sorted_group_size
 
-    def mark_prepared(self, layer: Any, is_prepared: bool) -> None:
-        self._g_idx = layer.g_idx if is_prepared else None
-        has_copies = is_prepared and layer.sorted_scales is not None
-        self._scales, self._qzeros = (layer.scales, layer.qzeros) if has_copies else (None, None)
+    def origin_names(self, layer: Any) -> tuple[str, ...]:
+        has_lent_copy = layer.sources is not None and layer.qweight is not None
+        copied = ("qweight",) if has_lent_copy else ()
+        return "g_idx", *copied, *(() if layer.sorted_scales is None else ("scales", "qzeros"))
+
+    def is_prepared(self, layer: Any) -> bool:
+        has_qweight, is_sorted = layer._buffers["qweight"] is not None, layer._buffers["sources"] is not None
+        is_settled = has_qweight != is_sorted if self._set_aside is None else has_qweight
+        return is_settled and super().is_prepared(layer)
 
     def prepare(self, layer: Any) -> None:
         self._unsort(layer)
@@ -101,7 +99,9 @@ class GptqStorage(Storage):
         matrix = GptqMatrix(layer.qweight, layer.scales, layer.qzeros, g_idx)
         self._sorted_group_size = matrix.group_size
         if matrix.sources is not None:
-            layer.qweight, layer.sorted_qweight, layer.sources = None, matrix.qweight, matrix.sources
+            layer.sorted_qweight, layer.sources = matrix.qweight, matrix.sources
+            if self._set_aside is None:
+                layer.qweight = None
         if matrix.has_uneven_groups:
             layer.sorted_scales, layer.sorted_qzeros = matrix.scales, matrix.qzeros
         self.mark_prepared(layer, True)
@@ -113,16 +113,28 @@ class GptqStorage(Storage):
             # Files from before act-order have none.
             incoming["g_idx"] = self._groups_in_order(incoming["qweight"].device)
         self._unsort(layer)
+        self._set_aside = None
+
+    def before_assignment(self, layer: Any, name: str) -> None:
+        self._forget_sorted(layer)
+        self._set_aside = None
 
     def restored(self, layer: Any) -> dict[str, torch.Tensor]:
         if layer.qweight is not None:
             return {}
-        return {"qweight": gptq.take_rows(layer.sorted_qweight, _reference.positions(layer.sources, self.k))}
+        qweight, sources = self._set_aside or (layer.sorted_qweight, layer.sources)
+        return {"qweight": gptq.take_rows(qweight, _reference.positions(sources, self.k)).to(layer.g_idx.device)}
 
     def _unsort(self, layer: Any) -> None:
+        if layer.qweight is None:
+            layer.qweight = self.restored(layer)["qweight"]
+        elif layer.sources is not None and self._set_aside is None:
+            self._set_aside = layer.sorted_qweight, layer.sources
+        self._forget_sorted(layer)
+
+    def _forget_sorted(self, layer: Any) -> None:
         self.mark_prepared(layer, False)
-        for name, tensor in (self.restored(layer) | dict.fromkeys(self.derived_names)).items():
-            setattr(layer, name, tensor)
+        layer._buffers.update(dict.fromkeys(self.derived_names))
         self._sorted_group_size = self.group_size
 
     def _groups_in_order(self, device: torch.device | str | None) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """A quantized replacement for nn.Linear."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from kernels_py._arguments import FLOAT_DTYPES, expect_matrix_size, reject
 from kernels_py._gradients import needs_gradient
 from kernels_py._layers.layouts import STORAGES
 from kernels_py._layers.storage import Bits, GroupSize, Storage
+from kernels_py._layers.watched import unwatched, watched
 from kernels_py._layers.weights import Weights
 
 Layer = TypeVar("Layer", bound="QuantLinear")
@@ -57,6 +59,7 @@ class QuantLinear(nn.Module):
         self._storage: Storage = STORAGES[layout](in_features, out_features, group_size)
         self.in_features, self.out_features = in_features, out_features
         self.layout, self.group_size = layout, self._storage.group_size
+        self._is_captured = False  # whether a CUDA graph may hold the buffers' addresses
         blank = self._storage.blank(device)
         self._weight_names = tuple(blank)
         for name, tensor in blank.items():
@@ -92,12 +95,18 @@ class QuantLinear(nn.Module):
 
     def _adopt(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
-            setattr(self, name, tensor)
+            setattr(self, name, unwatched(tensor))
         self._storage.prepare(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and name in self._storage.replaced_names:
+            self._storage.before_assignment(self, name)
+        super().__setattr__(name, value)
 
     def _weights(self) -> Weights:
         held = {name: self._buffers[name] for name in (*self._weight_names, "bias")}
-        tensors = {name: t for name, t in held.items() if t is not None} | self._storage.restored(self)
+        tensors = {name: unwatched(t) for name, t in held.items() if t is not None}
+        tensors |= self._storage.restored(self)
         k = self.in_features
         return Weights(self.layout, k, self.out_features, self.group_size or k, tensors)
 
@@ -108,18 +117,79 @@ class QuantLinear(nn.Module):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         storage, rows = self._storage, x.reshape(-1, self.in_features)
         if not storage.is_prepared(self):
+            self._is_captured = False  # as in any module, a graph does not follow a tensor that is replaced
             with torch.inference_mode(False):  # or what it derives could never serve a backward pass
                 storage.prepare(self)
         y = self._multiply(rows, storage.operands(self))
-        if (bias := self.bias) is not None:
+        if (bias := self._buffers["bias"]) is not None:
             y.add_(bias)
         return y.view(*x.shape[:-1], self.out_features)
 
     def _multiply(self, rows: torch.Tensor, operands: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        self._note_capture(rows)
         if needs_gradient(rows):
             y: torch.Tensor = _MatmulWithInputGradient.apply(rows, self._storage, *operands)
             return y
         return self._storage.multiply(rows, *operands)
+
+    def _note_capture(self, x: torch.Tensor) -> None:
+        if x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+            self._is_captured = True
+
+    def _expect_no_graph(self) -> None:
+        """Before a change that a replay would not follow."""
+        if self._is_captured:
+            raise RuntimeError(
+                "a CUDA graph has captured this layer, and would replay wrongly: the new weights differ in "
+                "their shapes, dtypes, bit widths or use of act-order. Load them into a copy.deepcopy of the "
+                "module, and capture that"
+            )
+
+    def _become(self, other: "QuantLinear") -> None:
+        """Takes the weights of a layer with the same features, at the present addresses where they fit."""
+
+        def kind(tensor: torch.Tensor | None) -> object:
+            return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
+
+        unfit = {name for name, tensor in other._buffers.items() if kind(tensor) != kind(self._buffers[name])}
+        is_prepared = other._storage.is_prepared(other)
+        if unfit or not is_prepared or other._storage.launch_settings() != self._storage.launch_settings():
+            self._expect_no_graph()
+        for name, tensor in other._buffers.items():
+            if tensor is None or name in unfit:
+                self._buffers[name] = unwatched(tensor)
+            else:
+                with torch.inference_mode():  # which may write to either kind of tensor
+                    unwatched(self._buffers[name]).copy_(unwatched(tensor))
+        self._storage = other._storage
+        self._storage.mark_prepared(self, is_prepared)
+
+    def _draft(self) -> "QuantLinear":
+        """A copy to try a change on. It shares this layer's hooks."""
+        draft = object.__new__(type(self))
+        buffers = {name: None if t is None else t.clone() for name, t in self._buffers.items()}
+        vars(draft).update(vars(self), _buffers=buffers, _storage=copy.copy(self._storage), _is_captured=False)
+        draft._storage.mark_prepared(draft, self._storage.is_prepared(self))
+        return draft
+
+    def _after_write(self, name: str, tensor: torch.Tensor) -> None:
+        held = unwatched(self._buffers[name])
+        is_held = held is not None and held.device == tensor.device and held.is_set_to(tensor)
+        if name in self._storage.replaced_names and not is_held:
+            self._become(self._holding(self._weights().with_tensor(name, tensor)))
+        elif is_held and (name not in self._storage.replaced_names or self._buffers["sources"] is not None):
+            # The next call derives the tables anew, since other tensors may yet change. A replay cannot.
+            self._storage.mark_prepared(self, False)
+            if self._is_captured:
+                self._become(self._holding(self._weights()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_is_captured": False, "_is_prepared": self._storage.is_prepared(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_prepared = state.pop("_is_prepared")
+        super().__setstate__(state)
+        self._storage.mark_prepared(self, is_prepared)
 
     def extra_repr(self) -> str:
         groups = "" if self.group_size is None else f", group_size={self.group_size}"
@@ -144,6 +214,7 @@ class QuantLinear(nn.Module):
 
         was_prepared = self._storage.is_prepared(self)
         super()._apply(keeping_the_bits, recurse)
+        self._is_captured &= all(a is self._buffers[name] for a, name in zip(weights, self._weight_names, strict=True))
         has_data = not any(buffer.is_meta for buffer in self.buffers(recurse=False))
         self._storage.mark_prepared(self, was_prepared and has_data)
         return self
@@ -151,14 +222,25 @@ class QuantLinear(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self._storage.restored(self).items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._storage.replaced_names:
+            destination[prefix + name] = watched(destination[prefix + name], self, name)
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any, **kwargs: Any
     ) -> None:
-        incoming = {key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)}
+        incoming = {key[len(prefix) :]: unwatched(t) for key, t in state_dict.items() if key.startswith(prefix)}
         # A hook may yet rename some other key to one of ours.
         if incoming.keys().isdisjoint(self._weight_names) and not self._load_state_dict_pre_hooks:
-            return super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+            return super()._load_from_state_dict(state_dict, prefix, metadata, *args, **kwargs)
+        has_tables = any(self._buffers[name] is not None for name in self._storage.derived_names)
+        if metadata.get("assign_to_params_buffers") or not (has_tables or self._is_captured):
+            self._is_captured = False
+            return self._load(incoming, prefix, metadata, *args, **kwargs)
+        draft = self._draft()
+        draft._load(incoming, prefix, metadata, *args, **kwargs)
+        self._become(draft)
+
+    def _load(self, incoming: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         self._storage.before_load(self, incoming)
         for name in self._weight_names:
             present, dtype = getattr(self, name), getattr(incoming.get(name), "dtype", None)

@@ -29,6 +29,9 @@ class Weights(NamedTuple):
     group_size: int  # from 1 to k; EXL2 ignores it
     tensors: dict[str, Tensor]  # QuantLinear's state dict; they may be views
 
+    def with_tensor(self, name: str, tensor: Tensor) -> "Weights":
+        return self._replace(tensors=self.tensors | {name: tensor})
+
     def copied_to(self, device: torch.device) -> "Weights":
         """Contiguous, and sharing nothing. Only the elements in view are read."""
         moved = {name: tensor.to(device) for name, tensor in self.tensors.items()}

@@ -184,6 +184,8 @@ def test_an_inconsistent_checkpoint_is_refused_and_never_computed_with(kind, nam
     state = checkpoint_of(layer)
     with pytest.raises(ValueError, match=f"{name}: expected"):
         linear.load_state_dict(state | {name: state[name] + 1})
+    assert_computes(linear, layer)
+    getattr(linear, name).add_(1)
     with pytest.raises(ValueError, match=f"{name}: expected"):
         linear(layer.small_integers(1))
     linear.load_state_dict(state)
