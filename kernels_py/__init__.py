@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ColumnParallelLinear",
     "FP8Cache",
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from kernels_py._models.cache import FP8Cache
     from kernels_py._models.graphs import cuda_graphs
     from kernels_py._models.load import load_model
-    from kernels_py._models.quantizer import patch_transformers
+    from kernels_py._models.patch import patch_transformers
     from kernels_py._pack_exl2 import pack_exl2
     from kernels_py._plans import force_main_loop
     from kernels_py._quantize import quantize
@@ -55,7 +55,7 @@ _HOMES = {
     "load_model": "_models.load",
     "pack": "_convert",
     "pack_exl2": "_pack_exl2",
-    "patch_transformers": "_models.quantizer",
+    "patch_transformers": "_models.patch",
     "quantize": "_quantize",
     "unpack": "_convert",
 }

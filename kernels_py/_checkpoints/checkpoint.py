@@ -2,15 +2,17 @@
 
 import collections
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from kernels_py._arguments import FLOAT_DTYPES
+from kernels_py._checkpoints.documents import read_model_config
 from kernels_py._checkpoints.formats import CODE_NAMES, FORMATS
 from kernels_py._checkpoints.scheme import SIDE_FILES, Scheme, find_scheme, read_scheme
-from kernels_py._checkpoints.shards import OTHER_WEIGHTS, Entry, Shards, find_files, read_json
+from kernels_py._checkpoints.shards import WEIGHT_COPIES, Entry, Shards, find_files
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"]
 
@@ -38,7 +40,10 @@ class Checkpoint(NamedTuple):
         return max(sizes, key=sizes.__getitem__)
 
 
-def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    name_or_folder: str | os.PathLike[str], revision: str | None = None, *, is_whole: bool = False
+) -> Checkpoint:
+    """From the hub it fetches what a model needs or, with `is_whole`, all but other copies of the weights."""
     name = os.fspath(name_or_folder)
     folder = Path(name).expanduser()
     is_local = folder.is_dir()
@@ -48,10 +53,12 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str], revision: str | None
         folder = _download(name, revision, _SMALL_FILES)
     if not (folder / "config.json").exists():
         raise FileNotFoundError(f"{name} has no config.json")
-    config = read_json(folder / "config.json")
+    config = read_model_config(folder / "config.json")
     scheme = find_scheme(config, folder)  # before the weights are fetched
     if not is_local:
-        folder = _download(name, revision, [*_SMALL_FILES, "*.safetensors"])
+        folder = _download(name, revision, [*_SMALL_FILES, "*.safetensors", "adapter_model.bin"])
+        if is_whole:
+            folder = _download(name, revision, ["*"], WEIGHT_COPIES)
     shards = Shards(find_files(folder))
     if scheme is None and (found := CODE_NAMES & {key.rpartition(".")[2] for key in shards.entries}):
         if found != {FORMATS["exl2"].codes}:
@@ -68,8 +75,11 @@ def folder_of_configs(name: str) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(
+    name: str, revision: str | None, patterns: list[str], ignored: Sequence[str] = ("*/*", "consolidated*")
+) -> Path:
     from huggingface_hub import snapshot_download
 
-    ignored = ["*/*", *OTHER_WEIGHTS]
-    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored))
+    return Path(
+        snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=list(ignored))
+    )

@@ -15,6 +15,7 @@ class Contents(NamedTuple):
     is_symmetric: bool = False
     has_act_order: bool = False
     has_packed_head: bool = False
+    kv_cache_scheme: object = None  # which gives the scales of the cache their meaning
 
 
 def write_config(format_name: str, contents: Contents) -> dict[str, Any]:
@@ -86,4 +87,4 @@ def _compressed_tensors(
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group(size) for index, size in enumerate(layers_of_size)},
         "ignore": sorted({*contents.dense_paths, *contents.left_dense}),
-    }
+    } | ({"kv_cache_scheme": contents.kv_cache_scheme} if contents.kv_cache_scheme else {})

@@ -42,6 +42,14 @@ class Format:
             for name, t in STORAGES[self.layout](k, n, group_size).blank("meta").items()
         }
 
+    def unaligned_specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
+        """For any N that a file can hold, which may be more than the layout can."""
+        return self.specs(k, n, group_size)
+
+    def aligned(self, tensors: dict[str, Tensor], n: int) -> tuple[dict[str, Tensor], int]:
+        """A file's tensors, padded to an N that the layout holds, and that N."""
+        return tensors, n
+
     def read(self, stored: Weights) -> Weights:
         """`stored` holds the file's tensors. Here and in `write`, the codes may be a view of those given."""
         return stored
@@ -148,6 +156,7 @@ class PackQuantized(Gptq):
     """compressed-tensors' format is GPTQ v2, transposed."""
 
     codes, order = "weight_packed", "weight_g_idx"
+    _BY_COLUMN = ("weight_packed", "weight_scale")  # a row for each of N
     _NAMES: Mapping[str, str] = {
         "weight_packed": "qweight",
         "weight_scale": "scales",
@@ -167,6 +176,22 @@ class PackQuantized(Gptq):
             if ours in specs
         }
         return transposed | {"weight_shape": Spec(_INDICES, (2,), True)}
+
+    def unaligned_specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
+        specs = self.specs(k, n + -n % 8, group_size)
+        return specs | {
+            name: specs[name]._replace(shape=(n, specs[name].shape[1])) for name in self._BY_COLUMN
+        }
+
+    def aligned(self, tensors: dict[str, Tensor], n: int) -> tuple[dict[str, Tensor], int]:
+        if not (missing := -n % 8):
+            return tensors, n
+        padded = {
+            name: torch.nn.functional.pad(tensors[name], (0, 0, 0, missing)) for name in self._BY_COLUMN
+        }
+        if "weight_shape" in tensors:
+            padded["weight_shape"] = tensors["weight_shape"] + torch.tensor([missing, 0], device="cpu")
+        return tensors | padded, n + missing
 
     def read(self, stored: Weights) -> Weights:
         shape = stored.tensors.get("weight_shape")

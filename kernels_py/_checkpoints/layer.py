@@ -12,6 +12,7 @@ from kernels_py._checkpoints.formats import FORMATS, Spec, specs_of
 from kernels_py._checkpoints.rules import Rule
 from kernels_py._checkpoints.scheme import Scheme
 from kernels_py._checkpoints.shards import Entry, Shards
+from kernels_py._layers.linear import QuantLinear
 from kernels_py._layers.weights import Weights
 
 
@@ -60,6 +61,15 @@ class StoredLayer(NamedTuple):
                 used["qzeros"] = qzeros
             return FORMATS[self.format].read(Weights(self.layout, k, n, self.group_size, used))
 
+    def dequantize(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+        """From what `fetch` gives, to [N, K], as nn.Linear and nn.Embedding hold it."""
+        k, n, _ = self.features
+        tensors, padded = FORMATS[self.format].aligned(dict(tensors), n)
+        weights = self._replace(features=Features(k, padded, False)).read(tensors)
+        with blaming(self.name):
+            layer = QuantLinear._holding(for_activations(weights, dtype))
+        return layer._storage.dense(dtype, *layer._storage.operands(layer)).T[:n].contiguous()
+
 
 @contextlib.contextmanager
 def blaming(layer: str) -> Iterator[None]:
@@ -77,19 +87,27 @@ def describe_layer(
     *,
     path: str,
     classes: Collection[str],
+    is_padded: bool = False,
 ) -> StoredLayer:
     """`entries` are all that the checkpoint has under `name`.
 
-    A config may also select the layer by its `path` in the model, or by the names of its `classes`.
+    A config may also select the layer by its `path` in the model, or by the names of its `classes`. One that
+    `is_padded` will only be dequantized, and may have any number of outputs that its format can store.
     """
     k, n, has_bias = features
     with blaming(name):
         if (rule := scheme.rules.find([name, path], classes)) is None:
             raise ValueError("it is packed, but the quantization config leaves it out")
         group_size = k if rule.group_size == -1 else min(rule.group_size, k)
-        specs = specs_of(scheme.format, k, n, group_size) | {"bias": Spec(FLOAT_DTYPES_AND_FP32, (n,), True)}
+        format_ = FORMATS[scheme.format]
+        specs = (
+            format_.unaligned_specs(k, n, group_size)
+            if is_padded
+            else specs_of(scheme.format, k, n, group_size)
+        )
+        specs = specs | {"bias": Spec(FLOAT_DTYPES_AND_FP32, (n,), True)}
         needed = {key for key, spec in specs.items() if not spec.is_optional}
-        conditions = {"bias": has_bias, FORMATS[scheme.format].order: rule.needs_order}
+        conditions = {"bias": has_bias, format_.order: rule.needs_order}
         conditions["weight_zero_point"] = rule.stores_zeros
         needed |= {key for key, is_needed in conditions.items() if is_needed and key in specs}
         if not rule.stores_zeros:

@@ -1,10 +1,12 @@
 """Writes a checkpoint's folder, which appears whole or not at all."""
 
 import contextlib
+import fnmatch
 import json
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +16,22 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kernels_py._checkpoints.scheme import SIDE_FILES
-from kernels_py._checkpoints.shards import INDEX_FILE, SINGLE_FILE
+from kernels_py._checkpoints.shards import INDEX_FILE, SINGLE_FILE, WEIGHT_COPIES
 from kernels_py._formats.common import ceil_div
 
 # A shard's tensors lie in large blocks. Left among the temporaries, they would hold twice their size of heap.
 _BLOCK_BYTES, _ALIGNMENT = 64 << 20, 8
-_WEIGHT_SUFFIXES = {
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".gguf",
-    ".h5",
-    ".msgpack",
-    ".onnx",
-    ".ot",
-}
+SCRATCH_PREFIX = ".awq-kernels-partial-"
+_OWN_NAME = re.compile(r"model(-\d+-of-\d+.*)?\.safetensors")  # stale, if it is none of the shards
+_BOOKKEEPING = (".git", ".cache", "__pycache__", "lost+found")
 
 
 def expect_free(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    """A new volume has a lost+found, and a run that was killed leaves its scratch folder."""
+    if folder.exists() and (
+        not folder.is_dir()
+        or any(not each.name.startswith((SCRATCH_PREFIX, "lost+found")) for each in folder.iterdir())
+    ):
         raise FileExistsError(f"{folder} exists and is not an empty folder")
 
 
@@ -75,26 +72,50 @@ class Output:
                 INDEX_FILE, {"metadata": {"total_size": self.nbytes}, "weight_map": self._weight_map}
             )
 
-    def copy_companions(self, source: Path) -> None:
-        """The tokenizer, the licence and the like."""
-        for file in source.iterdir():
-            is_stale = file.name in ("config.json", *SIDE_FILES) or not _WEIGHT_SUFFIXES.isdisjoint(
-                file.suffixes
-            )
-            if file.is_file() and not is_stale:
-                shutil.copyfile(file, self._folder / file.name)
+    def copy_companions(self, source: Path, shards: Collection[Path]) -> list[str]:
+        """The tokenizer, adapters and all else. Returns what it leaves: the old weights in other formats."""
+        rewritten = {source / name for name in ("config.json", INDEX_FILE, *SIDE_FILES)} | set(shards)
+        left = []
+        for file in _files_in(source):
+            name = file.relative_to(source).as_posix()
+            if file in rewritten:
+                continue
+            if _OWN_NAME.fullmatch(name) or any(fnmatch.fnmatchcase(name, each) for each in WEIGHT_COPIES):
+                left.append(name)
+            else:
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, self._folder / name)
+        return left
+
+
+def _files_in(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    ancestors = (*ancestors, folder.resolve())
+    for each in sorted(folder.iterdir()):
+        if each.name in _BOOKKEEPING or each.name.startswith(SCRATCH_PREFIX):
+            continue
+        if each.is_file():
+            yield each
+        elif each.is_dir() and each.resolve() not in ancestors:  # a link may lead in a circle
+            yield from _files_in(each, ancestors)
 
 
 @contextlib.contextmanager
 def writing(folder: Path, config: Mapping[str, Any], shard_count: int) -> Iterator[Output]:
+    """A folder that exists is filled, not replaced: it has its owner's permissions, and may be a mount point."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".awq-kernels-partial-", dir=folder.parent) as scratch:
+    with tempfile.TemporaryDirectory(
+        prefix=SCRATCH_PREFIX, dir=folder if folder.exists() else folder.parent
+    ) as scratch:
         staged = Path(scratch, "checkpoint")  # a folder of its own gets the user's usual permissions
         staged.mkdir()
         output = Output(staged, shard_count)
         output.write_json("config.json", config)
         yield output
         expect_free(folder)
-        if folder.exists():
-            folder.rmdir()
-        staged.rename(folder)
+        if not folder.exists():
+            staged.rename(folder)
+            return
+        for each in sorted(
+            staged.iterdir(), key=lambda each: each.name == "config.json"
+        ):  # no load without it
+            each.rename(folder / each.name)

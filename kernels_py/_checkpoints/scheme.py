@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernels_py._checkpoints.dialects import DIALECTS, GPTQ_FORMAT_KEYS, rules_of_targets
+from kernels_py._checkpoints.documents import read_json
 from kernels_py._checkpoints.rules import Rule, Rules
 from kernels_py._checkpoints.settings import (
     Settings,
@@ -15,7 +16,6 @@ from kernels_py._checkpoints.settings import (
     texts,
     writers,
 )
-from kernels_py._checkpoints.shards import read_json
 
 METHODS = tuple(DIALECTS)
 # Older tools wrote the config into a file of its own, without the method.
@@ -45,12 +45,12 @@ class Scheme(NamedTuple):
         )
 
 
-def find_scheme(model_config: Settings, folder: Path) -> Scheme | None:
+def find_scheme(model_config: Settings, folder: Path | None) -> Scheme | None:
     """config.json's word stands, and a side file of the same method fills its gaps."""
     places = (model_config, members(model_config, "text_config"))
     config = respelled(next((place[key] for place in places for key in CONFIG_KEYS if place.get(key)), {}))
     for name, method in SIDE_FILES.items():
-        if (folder / name).exists():
+        if folder and (folder / name).exists():
             side = respelled(read_json(folder / name))
             side.setdefault("quant_method", side.get("method") or config.get("quant_method") or method)
             if config.get("quant_method", side["quant_method"]) == side["quant_method"]:

@@ -1,6 +1,5 @@
 """A checkpoint's safetensors files. Tensors are mapped, so only the parts that are used are read."""
 
-import json
 import math
 import re
 from collections.abc import Iterable
@@ -10,9 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
+from kernels_py._checkpoints.documents import read_json
+
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 OTHER_WEIGHTS = ("adapter_*", "consolidated*")  # beside a model's own, in some repositories
-MAX_JSON_DEPTH = 64
+# The same model once more, for other programs. These match a path from the checkpoint's folder.
+WEIGHT_COPIES = (
+    *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "consolidated*", "original/*"),
+    *("*.gguf", "*.onnx", "*.onnx_data", "*.tflite", "onnx/*", "coreml/*", "openvino/*"),
+)
 
 _DTYPES = {
     "F16": torch.float16,
@@ -77,25 +82,6 @@ def _open(file: Path) -> Any:
         return safe_open(file, framework="pt")
     except SafetensorError as error:
         raise ValueError(f"{file} is truncated or damaged: {error}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    too_deep = ValueError(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    except RecursionError:
-        raise too_deep from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} holds no JSON object")
-    level: list[Any] = [content]
-    for _ in range(MAX_JSON_DEPTH):  # transformers copies a config recursively
-        children = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [child for each in children for child in each if isinstance(child, dict | list)]
-    if level:
-        raise too_deep
-    return content
 
 
 def find_files(folder: Path) -> list[Path]:

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     device, folder = options.choose_device(arguments.device), arguments.output.expanduser().resolve()
     expect_free(folder)
-    checkpoint = open_checkpoint(arguments.input)
+    checkpoint = open_checkpoint(arguments.input, is_whole=True)
     # So that being told to stop also removes what was written so far.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -42,6 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     print(f"{describe(report)} Wrote {report.nbytes / 1e6:.0f} MB as {arguments.format} to {folder}")
+    if checkpoint.scheme is None and arguments.format == "gptq":
+        print(
+            "It is rounded symmetrically, which every GPTQ reader takes. --format gptq_v2 is more accurate."
+        )
     return 0
 
 
@@ -52,4 +56,6 @@ def describe(report: "Report") -> str:
     if report.left_dense:
         name, reason = next(iter(report.left_dense.items()))
         text += f" Left {len(report.left_dense)} layers dense, such as {name}: {reason}."
+    if report.left_out:
+        text += f" Left out other copies of the input's weights: {', '.join(report.left_out)}."
     return text

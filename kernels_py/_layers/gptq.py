@@ -123,7 +123,9 @@ class GptqStorage(Storage):
         if layer.qweight is not None:
             return {}
         qweight, sources = self._set_aside or (layer.sorted_qweight, layer.sources)
-        return {"qweight": gptq.take_rows(qweight, _reference.positions(sources, self.k)).to(layer.g_idx.device)}
+        return {
+            "qweight": gptq.take_rows(qweight, _reference.positions(sources, self.k)).to(layer.g_idx.device)
+        }
 
     def _unsort(self, layer: Any) -> None:
         if layer.qweight is None:

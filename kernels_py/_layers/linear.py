@@ -168,7 +168,9 @@ class QuantLinear(nn.Module):
         """A copy to try a change on. It shares this layer's hooks."""
         draft = object.__new__(type(self))
         buffers = {name: None if t is None else t.clone() for name, t in self._buffers.items()}
-        vars(draft).update(vars(self), _buffers=buffers, _storage=copy.copy(self._storage), _is_captured=False)
+        vars(draft).update(
+            vars(self), _buffers=buffers, _storage=copy.copy(self._storage), _is_captured=False
+        )
         draft._storage.mark_prepared(draft, self._storage.is_prepared(self))
         return draft
 
@@ -184,7 +186,10 @@ class QuantLinear(nn.Module):
                 self._become(self._holding(self._weights()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_is_captured": False, "_is_prepared": self._storage.is_prepared(self)}
+        return super().__getstate__() | {
+            "_is_captured": False,
+            "_is_prepared": self._storage.is_prepared(self),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_prepared = state.pop("_is_prepared")
@@ -214,7 +219,9 @@ class QuantLinear(nn.Module):
 
         was_prepared = self._storage.is_prepared(self)
         super()._apply(keeping_the_bits, recurse)
-        self._is_captured &= all(a is self._buffers[name] for a, name in zip(weights, self._weight_names, strict=True))
+        self._is_captured &= all(
+            a is self._buffers[name] for a, name in zip(weights, self._weight_names, strict=True)
+        )
         has_data = not any(buffer.is_meta for buffer in self.buffers(recurse=False))
         self._storage.mark_prepared(self, was_prepared and has_data)
         return self
@@ -228,7 +235,9 @@ class QuantLinear(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any, **kwargs: Any
     ) -> None:
-        incoming = {key[len(prefix) :]: unwatched(t) for key, t in state_dict.items() if key.startswith(prefix)}
+        incoming = {
+            key[len(prefix) :]: unwatched(t) for key, t in state_dict.items() if key.startswith(prefix)
+        }
         # A hook may yet rename some other key to one of ours.
         if incoming.keys().isdisjoint(self._weight_names) and not self._load_state_dict_pre_hooks:
             return super()._load_from_state_dict(state_dict, prefix, metadata, *args, **kwargs)

@@ -70,7 +70,7 @@ def unwatched(value: Any) -> Any:
 
 def _with_watch(tensor: Tensor, watch: _Watch) -> Watched:
     with torch.inference_mode(False):
-        result = tensor.as_subclass(Watched)
+        result = Tensor._make_subclass(Watched, tensor)
     result._watch = watch
     return result
 

@@ -1,6 +1,7 @@
 """Stand-ins for the norms, gated MLPs and activations around the packed layers."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from kernels_py._gradients import needs_gradient
+from kernels_py._models.edits import is_unedited
+from kernels_py._models.joined import Siblings
 from kernels_py._models.linear import can_run_as_one
 from kernels_py._ops.activation import silu_and_mul
 from kernels_py._ops.norm import rms_norm
@@ -36,24 +39,27 @@ class RMSNorm(nn.Module):
 
 
 class GatedMlp(nn.Module):
-    gate_proj: Any
-    up_proj: nn.Module
-    down_proj: nn.Module
-    act_fn: nn.Module
-
     def __init__(self, original: nn.Module) -> None:
         super().__init__()
         for name, value in (vars(original) | dict(original.named_children())).items():
             if not name.startswith("_"):
                 setattr(self, name, value)
+        self.groups: Sequence[Siblings] = ()
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_proj, self.up_proj
-        if can_run_as_one(gate, up) and not needs_gradient(x) and not self.act_fn._forward_hooks:
+        children: dict[str, Any] = self._modules
+        gate, up, act = children["gate_proj"], children["up_proj"], children["act_fn"]
+        if can_run_as_one((gate, up)) and is_silu(act) and not needs_gradient(x):
             inner = gated(gate.multiply(x))
         else:
-            inner = self.act_fn(gate(x)) * up(x)
-        y: Tensor = self.down_proj(inner)
+            for group in self.groups:
+                group.open(self, True)
+            try:
+                inner = act(gate(x)) * up(x)
+            finally:
+                for group in self.groups:
+                    group.close()
+        y: Tensor = children["down_proj"](inner)
         return y
 
 
@@ -70,7 +76,8 @@ class ScaledActivation(nn.Module):
 
 
 def is_silu(activation: nn.Module) -> bool:
-    return type(activation) in _SILUS
+    """And nothing more, so that `gated` can stand in for its call."""
+    return type(activation) in _SILUS and is_unedited(activation, type(activation))
 
 
 def gated(both: Tensor) -> Tensor:
@@ -83,7 +90,7 @@ def stand_in_for(module: nn.Module) -> nn.Module | None:
     """Many models repeat Llama's two modules word for word, and a look-alike may differ in any detail."""
     if _runs_as(module, LlamaRMSNorm) and module.get_parameter("weight").dim() == 1:
         return RMSNorm(module.get_parameter("weight"), vars(module)["variance_epsilon"])
-    if _runs_as(module, LlamaMLP) and is_silu(module.get_submodule("act_fn")):
+    if _runs_as(module, LlamaMLP) and type(module.get_submodule("act_fn")) in _SILUS:
         return GatedMlp(module)
     return None
 

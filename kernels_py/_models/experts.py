@@ -1,7 +1,7 @@
 """A mixture's packed experts, in place of transformers' two 3-D parameters."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from kernels_py._gradients import needs_gradient
 from kernels_py._layers.collectives import Team
 from kernels_py._layers.weights import Weights, has_equal_runs, in_layout, join_columns, take_columns
 from kernels_py._models.blocks import gated, is_silu
+from kernels_py._models.names import DOWN, roles_of
 from kernels_py._models.packed import Held, Origin, PackedModule, Split
-from kernels_py._models.skeleton import DOWN, GATE, UP
+from kernels_py._models.survey import DenseProjection, name_among_experts
 from kernels_py._ops.grouped import BLOCK_SIZE, awq_grouped_gemm
 from kernels_py._ops.routing import MAX_EXPERTS, moe_align, most_blocks
 
@@ -38,59 +39,117 @@ class _Stack(Held):
         return self._multiply(x, [self.get_buffer(name)[expert] for name in self._weight_names])
 
     def multiply_slots(self, x: Tensor, shares: Tensor, routing: Sequence[Tensor], weighs: bool) -> Tensor:
-        return awq_grouped_gemm(x, self.qweight, self.scales, self.qzeros, shares, *routing, weighs)
+        self._note_capture(x)
+        return awq_grouped_gemm(x, *self._storage.operands(self), shares, *routing, weighs)
 
 
 class PackedExperts(PackedModule):
     """Experts that the GEMM layout can hold run as one grouped product. Others, and training, take turns."""
 
-    gate_up: _Stack | None
+    gate_up: _Stack | None  # only up, where the experts have no gate
     down: _Stack | None
+    _absent_names = frozenset({"gate_up_proj", "up_proj", "down_proj"})
 
     def __init__(
-        self, layers: Sequence[StoredLayer], act_fn: nn.Module, dtype: torch.dtype, team: Team | None
+        self,
+        layers: Sequence[StoredLayer | DenseProjection],
+        original: nn.Module,
+        dtype: torch.dtype,
+        team: Team | None,
     ) -> None:
-        """`layers` are the gate, up and down of each expert in turn."""
+        """`layers` are each expert's projections in turn."""
+        roles = roles_of(original)
         origins = {
-            ".".join(layer.name.split(".")[-2:]) + ".": Origin(
-                layer, team and Split("rows" if index % 3 == DOWN else "columns", team)
+            f"{name_among_experts(layer.name)}.": Origin(
+                layer, team and Split("rows" if role == DOWN else "columns", team)
             )
-            for index, layer in enumerate(layers)
+            for layer, role in zip(layers, itertools.cycle(roles))
+            if isinstance(layer, StoredLayer)
         }
         super().__init__(origins, dtype)
-        self.num_experts, self.act_fn, self._team = len(layers) // 3, act_fn, team
+        self._names = [name_among_experts(layer.name) for layer in layers]
+        self._index_of = {
+            origins[f"{name}."]: i for i, name in enumerate(self._names) if f"{name}." in origins
+        }
+        self._per_expert, self.num_experts = len(roles), len(layers) // len(roles)
+        self.act_fn, self._team = original.get_submodule("act_fn"), team
         self.register_module("gate_up", None)
         self.register_module("down", None)
-        self.apart = nn.ModuleList()
+        self.apart = nn.ModuleDict()  # by index among the projections
 
-    def hold(self, weights: Sequence[Weights]) -> None:
-        device = self.anchor.device
+    @property
+    def holder(self) -> "PackedExperts":
+        return self
 
-        def in_gemm(*indices: int) -> Weights:
-            return join_columns([in_layout(weights[index].copied_to(device), "gemm") for index in indices])
+    def add_dense(self, name: str, weight: Tensor) -> None:
+        """A projection that is not packed, under its name in the checkpoint."""
+        number, projection = name.split(".")
+        linear = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+        linear.weight = nn.Parameter(weight.to(self.anchor, copy=True))
+        if number not in self._modules:
+            self.add_module(number, nn.Module())
+        self.get_submodule(number).add_module(projection, linear)
 
-        apart, gate_up, down = nn.ModuleList(), None, None
-        if self.num_experts <= MAX_EXPERTS and _can_stack(weights):
-            gate_up = _Stack.of(self.num_experts, lambda expert: in_gemm(3 * expert + GATE, 3 * expert + UP))
-            down = _Stack.of(self.num_experts, lambda expert: in_gemm(3 * expert + DOWN))
+    def weights_of(self, origin: Origin) -> Weights:
+        if self.gate_up is None:
+            return self._held_apart(origin)._weights()
+        return in_layout(self._in_stack(origin), origin.stored.layout)
+
+    def hold(self, changes: Mapping[Origin, Weights]) -> None:
+        if self.apart:
+            for origin, weights in changes.items():
+                self._held_apart(origin)._become(self._alone(origin, weights))
+        elif self.gate_up is not None and all(
+            _fits(w, self._in_stack(origin)) for origin, w in changes.items()
+        ):
+            for origin, weights in changes.items():
+                with torch.inference_mode():  # which may write to either kind of tensor
+                    for name, tensor in self._in_gemm(weights).tensors.items():
+                        self._in_stack(origin).tensors[name].copy_(tensor)
         else:
-            for origin, each in zip(self.origins.values(), weights, strict=True):
-                with blaming(origin.stored.name):
-                    apart.append(Held._holding(each.copied_to(device)))
+            if self.gate_up is not None:
+                self.gate_up._expect_no_graph()
+            self._arrange([changes.get(origin) or self.weights_of(origin) for origin in self._index_of])
+
+    def _arrange(self, weights: Sequence[Weights]) -> None:
+        step, apart, gate_up, down = self._per_expert, nn.ModuleDict(), None, None
+
+        def joined(start: int, stop: int) -> Weights:
+            return join_columns([self._in_gemm(each) for each in weights[start:stop]])
+
+        if self.num_experts <= MAX_EXPERTS and len(weights) == len(self._names) and _can_stack(weights, step):
+            gate_up = _Stack.of(
+                self.num_experts, lambda expert: joined(step * expert, step * (expert + 1) - 1)
+            )
+            down = _Stack.of(
+                self.num_experts, lambda expert: joined(step * (expert + 1) - 1, step * (expert + 1))
+            )
+        else:
+            for (origin, index), each in zip(self._index_of.items(), weights, strict=True):
+                apart[str(index)] = self._alone(origin, each)
         self.apart, self.gate_up, self.down, self.is_filled = apart, gate_up, down, True
 
-    def weights(self) -> list[Weights]:
-        if self.gate_up is None or self.down is None:
-            return [layer._weights() for layer in self.apart if isinstance(layer, Held)]
-        layout, inner = next(iter(self.origins.values())).stored.layout, self.down.in_features
-        return [
-            in_layout(matrix, layout)
-            for expert in range(self.num_experts)
-            for matrix in (
-                *(take_columns(self.gate_up.matrix(expert), start, inner) for start in (0, inner)),
-                self.down.matrix(expert),
-            )
-        ]
+    def _in_gemm(self, weights: Weights) -> Weights:
+        return in_layout(weights.copied_to(self.anchor.device), "gemm")
+
+    def _alone(self, origin: Origin, weights: Weights) -> Held:
+        with blaming(origin.stored.name):
+            return Held._holding(weights.copied_to(self.anchor.device))
+
+    def _held_apart(self, origin: Origin) -> Held:
+        held = self.apart[str(self._index_of[origin])]
+        assert isinstance(held, Held)
+        return held
+
+    def _in_stack(self, origin: Origin) -> Weights:
+        """Views."""
+        assert self.gate_up is not None
+        assert self.down is not None
+        expert, place = divmod(self._index_of[origin], self._per_expert)
+        if place == self._per_expert - 1:
+            return self.down.matrix(expert)
+        inner = self.down.in_features
+        return take_columns(self.gate_up.matrix(expert), place * inner, inner)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, shares = hidden_states.to(self.activation_dtype), top_k_weights.float()
@@ -127,21 +186,34 @@ class PackedExperts(PackedModule):
     def _one(self, expert: int, x: Tensor) -> Tensor:
         if self.gate_up is not None and self.down is not None:
             return self.down.multiply_by(expert, self._gated(self.gate_up.multiply_by(expert, x)))
-        gate, up, down = (self.apart[3 * expert + role] for role in (GATE, UP, DOWN))
-        y: Tensor = down(self.act_fn(gate(x)) * up(x))
+        *first, down = (
+            self.apart[str(index)] if str(index) in self.apart else self.get_submodule(self._names[index])
+            for index in range(self._per_expert * expert, self._per_expert * (expert + 1))
+        )
+        inner = self.act_fn(first[0](x))
+        y: Tensor = down(inner * first[1](x) if len(first) > 1 else inner)
         return y
 
     def _gated(self, both: Tensor) -> Tensor:
-        if is_silu(self.act_fn) and not needs_gradient(both):
-            return gated(both)
-        gate, up = both.chunk(2, -1)
-        inner: Tensor = self.act_fn(gate) * up
+        inner: Tensor
+        if self._per_expert == 2:
+            inner = self.act_fn(both)
+        elif is_silu(self.act_fn) and not needs_gradient(both):
+            inner = gated(both)
+        else:
+            gate, up = both.chunk(2, -1)
+            inner = self.act_fn(gate) * up
         return inner
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        if any(key.startswith(prefix) and ".lora_" in key for key in state_dict):  # peft would only warn
+        strays = (key[len(prefix) :] for key in state_dict if key.startswith(prefix) and ".lora_" in key)
+        if any(
+            f"{name_among_experts(key.partition('.lora_')[0])}." in self.origins or not key[0].isdigit()
+            for key in strays
+        ):
+            # peft would only warn.
             raise RuntimeError(f"the adapter changes {prefix[:-1]}, but packed experts take no adapter")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
@@ -149,10 +221,18 @@ class PackedExperts(PackedModule):
         return f"num_experts={self.num_experts}"
 
 
-def _can_stack(weights: Sequence[Weights]) -> bool:
+def _fits(weights: Weights, place: Weights) -> bool:
+    return has_equal_runs(weights) and weights.tensors["scales"].dtype == place.tensors["scales"].dtype
+
+
+def _can_stack(weights: Sequence[Weights], per_expert: int) -> bool:
     """The GEMV layouts' padding and offsets might not come back from GEMM's bit for bit."""
     kinds = {
-        (index % 3 == DOWN, each.group_size, each.tensors.get("scales", torch.empty(0)).dtype)
+        (
+            index % per_expert == per_expert - 1,
+            each.group_size,
+            each.tensors.get("scales", torch.empty(0)).dtype,
+        )
         for index, each in enumerate(weights)
     }
     return len(kinds) == 2 and all(

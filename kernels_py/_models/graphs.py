@@ -12,6 +12,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.cache_utils import StaticLayer
 
 from kernels_py._arguments import reject
+from kernels_py._models.edits import runs_foreign_code
 
 
 @contextlib.contextmanager
@@ -33,7 +34,7 @@ def cuda_graphs(model: torch.nn.Module) -> Iterator[None]:
 
 
 def can_replay(model: Any, cache: Cache) -> bool:
-    """A sliding window counts its tokens on the host, where a replay would not."""
+    """A replay runs no Python: no hook, and not the count of tokens that a sliding window keeps."""
     return (
         model.device.type == "cuda"
         and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
@@ -41,6 +42,7 @@ def can_replay(model: Any, cache: Cache) -> bool:
         and not (model.training or model.is_remote_code() or model.config.is_encoder_decoder)
         and not cache.offloading
         and all(type(layer) is StaticLayer for layer in cache.layers)
+        and not runs_foreign_code(model)
     )
 
 

@@ -13,7 +13,12 @@ from kernels_py._models.survey import Survey
 class Leftovers:
     def __init__(self, model: Any, found: Survey, shards: Shards, dtype: torch.dtype) -> None:
         """`model` has its dense weights, in `dtype` unless transformers keeps some wider."""
-        state = model.state_dict()
+        state = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+        self._dequantized = {
+            f"{path}.weight": (layer, {name: t.clone() for name, t in layer.fetch(shards).items()})
+            for path, layer in found.dequantized.items()
+        }
+        self._dtype = dtype
         self._unused = {key: shards.read(key).clone() for key in found.unused}
         self._before_casting: dict[str, Tensor] = {}
         for stored, key in found.dense.items():
@@ -24,6 +29,11 @@ class Leftovers:
 
     def restore(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """A tensor that has been trained or resized since stays as it is now."""
+        for key, (layer, tensors) in self._dequantized.items():
+            if key in state and layer.dequantize(tensors, self._dtype).to(state[key]).equal(state[key]):
+                address, path = state[key].data_ptr(), key.removesuffix("weight")
+                state = {each: tensor for each, tensor in state.items() if tensor.data_ptr() != address}
+                state |= {path + name: tensor for name, tensor in tensors.items()}
         originals = {
             state[key].data_ptr(): original  # by address, so that tied weights stay one tensor
             for key, original in self._before_casting.items()

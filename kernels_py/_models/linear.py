@@ -1,14 +1,13 @@
-"""A model's packed linear layers. Those that read the same input share one product, and keep their names."""
+"""A model's packed linear layers, which keep their names even where several share one product."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from kernels_py._checkpoints.layer import blaming
-from kernels_py._layers.weights import Weights, can_join, join_columns, take_columns
+from kernels_py._models.edits import is_unedited
+from kernels_py._models.joined import Siblings
 from kernels_py._models.packed import Held, Origin, PackedModule
 
 
@@ -24,6 +23,11 @@ class PackedLinear(PackedModule, nn.Linear):
         self.register_module("product", None)
         self.siblings = Siblings([self])
         self.index = 0  # among them
+        self._absent_names = frozenset({"weight", "bias", *origin.stored.entries})
+
+    @property
+    def holder(self) -> Siblings:
+        return self.siblings
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -49,8 +53,8 @@ class PackedLinear(PackedModule, nn.Linear):
 
     def multiply(self, x: Tensor) -> Tensor:
         """By this module's own product."""
-        product = self.product
-        assert product is not None
+        product = self._modules["product"]
+        assert isinstance(product, Held)
         if x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type):
             return self.multiply(x.to(self.activation_dtype)).float()  # peft makes the norms float32
         if self.split is None:
@@ -59,27 +63,43 @@ class PackedLinear(PackedModule, nn.Linear):
             return product.forward(self.split.team.fan_out(x))
         return self.split.team.add_up(product.forward(x))
 
-    def weights(self) -> list[Weights]:
-        product, start, count = self.siblings.columns_of(self.index)
-        return [take_columns(product._weights(), start, count)]
-
-    def hold(self, weights: Sequence[Weights]) -> None:
-        members = self.siblings.members
-        self.siblings.hold([weights[0] if each is self else each.weights()[0] for each in members])
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedLinear":
+        super()._apply(fn, recurse)
+        if self.is_filled and self.product is None:  # the sibling that has it may have been replaced
+            self.siblings.columns_of(self.index)[0].to(self.anchor.device)
+        return self
 
     def extra_repr(self) -> str:
         stored = self.origins[""].stored
         return f"in_features={self.in_features}, out_features={self.out_features}, format={stored.format!r}"
 
 
-def can_run_as_one(*layers: nn.Module) -> bool:
-    """Whether the first one's `multiply` can replace their calls, with no adapter or hook left out."""
-    return all(
-        isinstance(layer, PackedLinear)
-        and layer.siblings.are_joined
-        and not (layer._forward_hooks or layer._forward_pre_hooks)
-        for layer in layers
+def can_run_as_one(layers: Sequence[Any]) -> bool:
+    """Whether the first one's `multiply` can replace their calls, with no edit left out."""
+    for layer in layers:
+        if not is_unedited(layer, PackedLinear):
+            return False
+    siblings = layers[0].siblings
+    return (
+        siblings.are_joined
+        and len(layers) == len(siblings.members)
+        and all(layer is member for layer, member in zip(layers, siblings.members, strict=True))
     )
+
+
+class Concatenated(nn.Module):
+    """Stands for a fused projection that the checkpoint holds in parts. They lie beside it, under their names."""
+
+    def __init__(self, parent: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self._siblings, self._names = parent._modules, tuple(names)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts: list[Any] = [self._siblings[name] for name in self._names]
+        return torch.cat([part(x) for part in parts], -1)
+
+    def extra_repr(self) -> str:
+        return ", ".join(self._names)
 
 
 class _NoDenseWeight(Tensor):
@@ -94,47 +114,3 @@ class _NoDenseWeight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<packed weight {list(self.shape)}>"
-
-
-class Siblings:
-    """Layers that a module calls with one input. The first call computes for all, if they could be joined."""
-
-    def __init__(self, members: Sequence[PackedLinear]) -> None:
-        self.members, self.are_joined = list(members), False
-        self.widths: list[int] = []
-        # One attribute, so that a call from another thread can only cause a product to be repeated.
-        self._waiting: tuple[Tensor, object, dict[int, Tensor]] | None = None
-        for index, member in enumerate(members):
-            member.siblings, member.index = self, index
-
-    def hold(self, parts: Sequence[Weights]) -> None:
-        parts = [part.copied_to(each.anchor.device) for each, part in zip(self.members, parts, strict=True)]
-        are_joined = len(parts) > 1 and can_join(parts)
-        widths = [part.n for part in parts]
-        if are_joined:
-            parts = [join_columns(parts)]
-        products = []
-        for member, part in zip(self.members, parts, strict=False):
-            with blaming(member.origins[""].stored.name):
-                products.append(Held._holding(part))
-        for member, product in itertools.zip_longest(self.members, products):
-            member.product, member.is_filled = product, True
-        self.are_joined, self.widths, self._waiting = are_joined, widths, None
-
-    def columns_of(self, index: int) -> tuple[Held, int, int]:
-        product = self.members[0 if self.are_joined else index].product
-        assert product is not None
-        return product, sum(self.widths[:index]) if self.are_joined else 0, self.widths[index]
-
-    def output_of(self, index: int, x: Tensor) -> Tensor:
-        has_version = not torch.compiler.is_compiling() and not x.is_inference()
-        state = x._version if has_version else None, torch.is_grad_enabled()
-        waiting = self._waiting
-        if waiting is not None and waiting[0] is x and waiting[1] == state and index in waiting[2]:
-            outputs = waiting[2]
-        else:
-            outputs = dict(enumerate(self.members[0].multiply(x).split(self.widths, -1)))
-        y = outputs.pop(index)
-        self._waiting = (x, state, outputs) if outputs else None
-        # Model code may view it in any shape, and autograd forbids writing to a part of a split.
-        return y.clone(memory_format=torch.contiguous_format) if y.requires_grad else y.contiguous()

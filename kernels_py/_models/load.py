@@ -9,8 +9,9 @@ from transformers import GenerationConfig
 
 from kernels_py._arguments import FLOAT_DTYPES, reject
 from kernels_py._checkpoints.checkpoint import open_checkpoint
-from kernels_py._checkpoints.shards import read_json
+from kernels_py._checkpoints.documents import read_json
 from kernels_py._layers.collectives import Team
+from kernels_py._models.adapters import apply_adapter, has_adapter
 from kernels_py._models.quantizer import PackedConfig, Request
 from kernels_py._models.sharding import dense_share
 from kernels_py._models.skeleton import build_skeleton
@@ -46,6 +47,11 @@ def load_model(
     checkpoint = open_checkpoint(name_or_folder, revision)
     if checkpoint.scheme is None:
         raise ValueError(f"{name_or_folder} is not quantized; `awq-kernels convert` can round it to 4 bits")
+    is_adapted = has_adapter(checkpoint.folder)
+    if is_adapted and team and team.size > 1:
+        raise ValueError(
+            f"{name_or_folder} holds an adapter, which a model that is split over ranks cannot take"
+        )
     skeleton = build_skeleton(checkpoint, trust_remote_code)
     found = survey(skeleton, checkpoint)
     team = team if team and team.size > 1 else None
@@ -61,6 +67,8 @@ def load_model(
         generation_config=GenerationConfig.from_dict(read_json(settings)) if settings.exists() else None,
     )
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
+    if is_adapted:
+        apply_adapter(model, checkpoint.folder)
     return model
 
 

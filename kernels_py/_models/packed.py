@@ -1,8 +1,7 @@
 """What the modules that stand for a checkpoint's packed layers share."""
 
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from kernels_py._checkpoints.formats import FORMATS
 from kernels_py._checkpoints.layer import StoredLayer, blaming, for_activations
 from kernels_py._layers.collectives import Team
 from kernels_py._layers.linear import QuantLinear
+from kernels_py._layers.watched import unwatched, watched
 from kernels_py._layers.weights import Weights, column_share, row_share
 
 
@@ -35,44 +35,75 @@ class Held(QuantLinear):
         pass
 
 
+class Reading(NamedTuple):
+    weights: Weights  # this rank's, which may be views of the checkpoint's tensors
+    kept: dict[str, Tensor]  # small tensors that the weights would not give back
+
+
 class Origin:
     """A layer's way from its checkpoint's tensors, and back to the same bits."""
 
     def __init__(self, stored: StoredLayer, split: Split | None) -> None:
         self.stored, self.split = stored, split
-        self._kept: dict[str, Tensor] = {}  # small tensors that the weights in use would not give back
+        self.kept: dict[str, Tensor] = {}
 
-    def read(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Weights:
-        """This rank's weights, which may be views of `tensors`."""
+    def read(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Reading:
         weights = self.stored.read(tensors)
         with blaming(self.stored.name):
             weights = for_activations(weights, dtype)
             if self.split:
-                return self.split.share_of(weights)
+                return Reading(self.split.share_of(weights), {})
         format_ = FORMATS[self.stored.format]
         written = format_.write(weights)
-        self._kept = {
+        kept = {
             name: tensor.to("cpu", copy=True)
             for name, tensor in tensors.items()
             if name != format_.codes and not (name in written and written[name].to(tensor).equal(tensor))
         }
-        return weights
+        return Reading(weights, kept)
 
     def write(self, weights: Weights) -> dict[str, Tensor]:
         """New tensors on the CPU, so that saving needs no more GPU memory than one layer's."""
         if self.split:
             raise RuntimeError("a model that is split over ranks has no state dict; its checkpoint stands")
-        written = FORMATS[self.stored.format].write(weights) | self._kept
-        return {
-            name: written[name].contiguous().to("cpu", entry.dtype, copy=True)
-            for name, entry in self.stored.entries.items()
-        }
+        written = FORMATS[self.stored.format].write(weights)
+        for name, original in self.kept.items():
+            held = written.get(name)
+            has_changed = held is not None and held.is_floating_point() and not original.to(held).equal(held)
+            if not has_changed:
+                written[name] = original
+        with torch.inference_mode(False):  # so that they can be watched
+            return {
+                name: written[name].contiguous().to("cpu", entry.dtype, copy=True)
+                for name, entry in self.stored.entries.items()
+            }
+
+
+class Holder(Protocol):
+    """Keeps the weights of layers that run together."""
+
+    def weights_of(self, origin: Origin) -> Weights:
+        """In its layout."""
+
+    def hold(self, changes: Mapping[Origin, Weights]) -> None:
+        """Copies them, to the present addresses where it can. The first call gives every origin's."""
+
+
+def give(holder: Holder, tensors: Mapping[Origin, Mapping[str, Tensor]], dtype: torch.dtype) -> None:
+    """`tensors` are in the checkpoint's form."""
+    readings = {origin: origin.read(own, dtype) for origin, own in tensors.items()}
+    if readings:
+        holder.hold({origin: reading.weights for origin, reading in readings.items()})
+    for origin, reading in readings.items():
+        origin.kept = reading.kept
 
 
 class PackedModule(nn.Module):
     """It takes a dense module's place before transformers loads the model, and is filled afterwards."""
 
     anchor: Tensor
+    # Of the dense module's tensors and the checkpoint's. Nothing would read an attribute of such a name.
+    _absent_names: frozenset[str] = frozenset()
 
     def __init__(self, origins: Mapping[str, Origin], dtype: torch.dtype) -> None:
         """The keys of `origins` go between this module's prefix and the tensors' names."""
@@ -86,22 +117,40 @@ class PackedModule(nn.Module):
     def activation_dtype(self) -> torch.dtype:
         return self.anchor.dtype if self.anchor.dtype in FLOAT_DTYPES else self._loaded_dtype
 
-    def weights(self) -> list[Weights]:
-        """For each origin, in its layout."""
+    @property
+    def holder(self) -> Holder:
         raise NotImplementedError
 
-    def hold(self, weights: Sequence[Weights]) -> None:
-        """Copies them."""
-        raise NotImplementedError
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._absent_names:
+            raise RuntimeError(f"a packed module's {name} cannot be replaced; use load_state_dict")
+        super().__setattr__(name, value)
 
-    def state_dict(  # type: ignore[override]
-        self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
-    ) -> dict[str, Any]:
-        destination = OrderedDict() if destination is None else destination
-        if self.is_filled:
-            for (infix, origin), weights in zip(self.origins.items(), self.weights(), strict=True):
-                destination.update({prefix + infix + name: t for name, t in origin.write(weights).items()})
-        return destination
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for infix, origin in self.origins.items() if self.is_filled else ():
+            for name, tensor in origin.write(self.holder.weights_of(origin)).items():
+                destination[prefix + infix + name] = watched(tensor, self, infix + name)
+
+    def _after_write(self, name: str, tensor: Tensor) -> None:
+        give(self.holder, self.changes_in({name: tensor}, ""), self.activation_dtype)
+
+    def changes_in(self, state_dict: Mapping[str, Any], prefix: str) -> dict[Origin, dict[str, Tensor]]:
+        """All the tensors of each origin that `state_dict` changes."""
+        changes = {}
+        for infix, origin in self.origins.items():
+            keys = {
+                name: key for name in origin.stored.entries if (key := prefix + infix + name) in state_dict
+            }
+            if not keys:
+                continue
+            present = origin.write(self.holder.weights_of(origin))
+            incoming = {name: unwatched(state_dict[key]).to(present[name]) for name, key in keys.items()}
+            for name, tensor in incoming.items():
+                if (wanted := present[name].shape) != tensor.shape:
+                    raise RuntimeError(f"{keys[name]} has the shape {list(tensor.shape)}, not {list(wanted)}")
+            if not all(tensor.equal(present[name]) for name, tensor in incoming.items()):
+                changes[origin] = present | incoming
+        return changes
 
     def _load_from_state_dict(
         self,
@@ -113,25 +162,11 @@ class PackedModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        keys = {prefix + infix + name for infix, each in self.origins.items() for name in each.stored.entries}
-        given = {key for key in state_dict if key.startswith(prefix)}
-        missing_keys += sorted(keys - given)
-        unexpected_keys += sorted(given - keys)
-        if keys.isdisjoint(given):
-            return
-        state = self.state_dict(prefix=prefix)
-        for key in keys & given:
-            incoming, present = state_dict[key], state[key]
-            if incoming.shape != present.shape:
-                error_msgs.append(f"{key} has the shape {list(incoming.shape)}, not {list(present.shape)}")
-                return
-            state[key] = incoming.to(present)
-        self.hold(
-            [
-                each.read(
-                    {name: state[prefix + infix + name] for name in each.stored.entries},
-                    self.activation_dtype,
-                )
-                for infix, each in self.origins.items()
-            ]
+        unknown: list[str] = []  # to torch, which runs the hooks
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
         )
+        keys = {prefix + infix + name for infix, each in self.origins.items() for name in each.stored.entries}
+        missing_keys += sorted(keys - state_dict.keys())
+        unexpected_keys += [key for key in unknown if key not in keys]
+        give(self.holder, self.changes_in(state_dict, prefix), self.activation_dtype)

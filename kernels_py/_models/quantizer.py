@@ -1,33 +1,33 @@
 """The hooks by which transformers' own from_pretrained builds, places and saves a packed model."""
 
 import copy
+import functools
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers.quantizers.auto import (
-    AUTO_QUANTIZATION_CONFIG_MAPPING,
-    register_quantization_config,
-    register_quantizer,
-)
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kernels_py._arguments import FLOAT_DTYPES, name_of
 from kernels_py._checkpoints.checkpoint import Checkpoint
-from kernels_py._checkpoints.scheme import METHODS, find_scheme, read_scheme
+from kernels_py._checkpoints.scheme import find_scheme, read_scheme
 from kernels_py._checkpoints.settings import UnsupportedError
 from kernels_py._checkpoints.shards import Shards
 from kernels_py._layers.collectives import Team
+from kernels_py._layers.watched import unwatched
 from kernels_py._models import assembly, attention, sharding
+from kernels_py._models.adapters import has_adapter
 from kernels_py._models.leftovers import Leftovers
 from kernels_py._models.packed import PackedModule
+from kernels_py._models.saving import save_pretrained
 from kernels_py._models.survey import Survey, survey
 from kernels_py._native import extension_of_layout
 
 METHOD = "awq_kernels"
-_displaced: dict[str, Any] = {}  # transformers' own config classes, by method
+displaced: dict[str, Any] = {}  # transformers' own config classes, by method
 
 
 class Request(NamedTuple):
@@ -55,7 +55,7 @@ class PackedConfig(QuantizationConfigMixin):
         try:
             return cls(read_scheme(config_dict).config)
         except UnsupportedError:
-            if (stock := _displaced.get(config_dict["quant_method"])) is None:
+            if (stock := displaced.get(config_dict["quant_method"])) is None:
                 raise
             return stock.from_dict(config_dict, *args, **kwargs)
 
@@ -75,6 +75,7 @@ class PackedQuantizer(HfQuantizer):
     def __init__(self, quantization_config: PackedConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self._is_split = False
+        self.given_state: dict[str, torch.Tensor] | None = None  # save_pretrained's argument
         self._leftovers: Leftovers | None = None
         self._pending: Request | None = None  # between the two halves of loading
 
@@ -101,6 +102,7 @@ class PackedQuantizer(HfQuantizer):
         if not files:
             raise ValueError("packed layers load from safetensors files, not from a state dict")
         folder, config = Path(files[0]).parent, {"quantization_config": self.quantization_config.stated}
+        has_adapter(folder)  # without peft, transformers would pass over it
         scheme = find_scheme(config, folder)
         assert scheme is not None
         self.quantization_config.stated = scheme.config
@@ -114,7 +116,7 @@ class PackedQuantizer(HfQuantizer):
             key: "cuda" if isinstance(to, int) else str(to).partition(":")[0]
             for key, to in device_map.items()
         }
-        for path in *found.linears, *found.experts:
+        for path in *found.linears, *found.experts, *found.dequantized, *found.tied_to_dequantized:
             parts = path.split(".")
             parents = (".".join(parts[:count]) for count in range(len(parts), -1, -1))
             kind = next((kinds[parent] for parent in parents if parent in kinds), None)
@@ -122,8 +124,8 @@ class PackedQuantizer(HfQuantizer):
                 raise ValueError(
                     f"the device map offloads {path} to the {kind}, but packed layers cannot be offloaded"
                 )
-        if "cuda" in kinds.values():
-            extension_of_layout[next(found.layers()).layout].require()
+        if "cuda" in kinds.values() and (layer := next(found.layers(), None)):
+            extension_of_layout[layer.layout].require()
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         """An empty packed module weighs what it will hold, so that a device map can be worked out."""
@@ -136,13 +138,14 @@ class PackedQuantizer(HfQuantizer):
         assert self._pending is not None
         checkpoint, found, device, team = self._pending
         self._pending = self.quantization_config.request = None
+        if device:
+            model.to(device)
+        assembly.fill(model, found, checkpoint.shards, self._dtype)
         if team:
             sharding.sample_alike(model, team)
         else:
             self._leftovers = Leftovers(model, found, checkpoint.shards, self._dtype)
-        if device:
-            model.to(device)
-        assembly.fill(model, checkpoint.shards)
+        model.save_pretrained = functools.partial(save_pretrained, model)
         attention.install(model)
         # Saving undoes the renamings that loading used, and transformers saw only the dense tensors' names.
         known = [each.source_patterns for each in model._weight_conversions]
@@ -152,7 +155,8 @@ class PackedQuantizer(HfQuantizer):
         model.eval()
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-        state = model.state_dict()
+        state = model.state_dict() if self.given_state is None else self.given_state
+        state = {key: unwatched(tensor) for key, tensor in state.items()}
         return self._leftovers.restore(state) if self._leftovers else state, {}
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
@@ -165,14 +169,3 @@ class PackedQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
-
-
-def patch_transformers() -> None:
-    """Makes from_pretrained load AWQ, GPTQ, compressed-tensors and EXL2 checkpoints as load_model does.
-
-    Their config.json must name the method. Variants that these kernels cannot run still go to
-    transformers' own quantizers.
-    """
-    for method in *METHODS, *map(str.upper, METHODS):
-        _displaced.setdefault(method, AUTO_QUANTIZATION_CONFIG_MAPPING.get(method))
-        AUTO_QUANTIZATION_CONFIG_MAPPING[method] = PackedConfig

@@ -10,12 +10,13 @@ from transformers.pytorch_utils import Conv1D
 from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._checkpoints.formats import FORMATS, SYMMETRIC_ZEROS, specs_of
 from kernels_py._checkpoints.layer import StoredLayer, blaming, for_activations
-from kernels_py._convert import pack
+from kernels_py._convert import pack, unpack
 from kernels_py._formats.act_order import groups_in_order
+from kernels_py._formats.common import unpack_nibbles
 from kernels_py._layers.weights import Weights, has_equal_runs, in_layout
-from kernels_py._models.skeleton import Place
+from kernels_py._models.names import Kind, Place
 from kernels_py._models.survey import NUMBER, Survey
-from kernels_py._quantize import quantize, quantize_symmetric
+from kernels_py._quantize import MAX_CODE, quantize, quantize_symmetric
 
 GROUP_SIZES = (128, 64, 32)  # rounding takes the first that suits every layer that any of them suits
 # Routers are tiny, and a small error changes their choice. Mamba reads its dt_proj's weight itself.
@@ -58,6 +59,8 @@ def repacking(checkpoint: Checkpoint, found: Survey, format_name: str) -> dict[s
             if not is_regular and not format_name.startswith("gptq"):
                 raise ValueError("it has act-order or a short last group, which only gptq and gptq_v2 hold")
             specs_of(format_name, weights.k, weights.n, weights.group_size)
+            if format_name == "gptq" and _has_a_zero_point_of_0(weights):
+                raise ValueError("it has a zero point of 0, which readers of gptq differ on; use gptq_v2")
         codes = FORMATS[layer.format].codes
         names = [codes, *(name for name in layer.entries if name not in (codes, "bias"))]
         if "bias" in layer.entries and not layer.features.has_bias:
@@ -73,6 +76,15 @@ def repacking(checkpoint: Checkpoint, found: Survey, format_name: str) -> dict[s
     return recipes
 
 
+def _has_a_zero_point_of_0(weights: Weights) -> bool:
+    if weights.layout == "gptq":  # which stores it as 15
+        return bool((unpack_nibbles(weights.tensors["qzeros"]) == MAX_CODE).any())
+    if weights.layout == "gemm":  # its codes need not be read
+        return not unpack_nibbles(weights.tensors["qzeros"]).all()
+    packed = (weights.tensors[name] for name in ("qweight", "scales", "qzeros"))
+    return not unpack(*packed, layout=weights.layout, group_size=weights.group_size).zeros.all()
+
+
 def rounding(
     model: Any, checkpoint: Checkpoint, found: Survey, format_name: str, group_size: int | None
 ) -> tuple[dict[str, Recipe], dict[str, str]]:
@@ -84,8 +96,9 @@ def rounding(
     size = min(trials, key=lambda size: len(trials[size]))
     refused |= trials[size]
     layout, names = FORMATS[format_name].layout, [name for name in places if name not in refused]
-    # transformers' reader of this format has no place for experts' zero points.
-    is_symmetric = format_name == "compressed-tensors" and any(places[name].expert for name in names)
+    # Readers of gptq differ on a zero point of 0, and transformers has no place for experts' zero points.
+    has_experts = any(places[name].expert for name in names)
+    is_symmetric = format_name == "gptq" or (format_name == "compressed-tensors" and has_experts)
     round_ = quantize_symmetric if is_symmetric else quantize
 
     def make(name: str, device: torch.device) -> Weights:
@@ -122,10 +135,10 @@ def _dense_layers(
         except ValueError as error:
             refused[name] = str(error)
             continue
-        if place and id(found.names.modules[place.path]) in inside:
+        if place and place.kind is not Kind.DEQUANTIZED and id(found.names.modules[place.path]) in inside:
             places[name] = place
     for key, entry in checkpoint.shards.entries.items():
-        if len(entry.shape) == 3 and "experts" in key:
+        if len(entry.shape) == 3 and "experts" in f"{key} {found.dense[key]}":
             refused[key] = "its experts are stored as one tensor"
     return places, refused
 

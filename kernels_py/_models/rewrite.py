@@ -23,6 +23,7 @@ class Report(NamedTuple):
     packed: int
     group_sizes: list[int]
     left_dense: dict[str, str]  # name to reason
+    left_out: list[str]  # files
     nbytes: int
 
 
@@ -42,6 +43,10 @@ def rewrite(
         recipes, refused = rounding(model, checkpoint, found, format_name, group_size)
     else:
         recipes, refused = repacking(checkpoint, found, format_name), {}
+    dequantized = {key: layer for layer in found.dequantized.values() for key in layer.keys()}  # noqa: SIM118
+    refused |= {
+        layer.name: "few readers take it packed, so it is dequantized" for layer in dequantized.values()
+    }
     if not recipes:
         reasons = [f"; {name}: {reason}" for name, reason in refused.items()]
         raise ValueError(f"no layer can be packed{''.join(reasons[:1])}")
@@ -49,6 +54,8 @@ def rewrite(
     if group_size is not None and sizes != [group_size]:
         raise ValueError(f"the input has groups of {sizes}; another size would take a second rounding")
 
+    for path in found.concatenated:
+        raise ValueError(f"{path} is stored in parts, which other readers of {format_name} would not find")
     if format_name == "compressed-tensors" and any(type(each) is Conv1D for each in model.modules()):
         raise ValueError("compressed-tensors cannot pack Conv1D layers; it would fill them at random")
 
@@ -68,15 +75,19 @@ def rewrite(
     ):
         for keys in keys_of_file.values():
             for key in keys:
-                if (name := layer_of_key.get(key)) is None:
+                if layer := dequantized.get(key):
+                    if key.endswith(f".{FORMATS[layer.format].codes}"):
+                        weight = layer.dequantize(layer.fetch(shards), checkpoint.natural_dtype())
+                        output.add(f"{layer.name}.weight", weight)
+                elif (name := layer_of_key.get(key)) is None:
                     output.add(key, shards.read(key))
                 elif key == recipes[name].keys[0]:  # its other tensors may lie in other shards
                     for part, tensor in _stored_form(recipes[name], format_name, contents, device).items():
                         output.add(f"{name}.{part}", tensor)
                 progress.update(shards.entries[key].nbytes)
             output.write_shard()
-        output.copy_companions(checkpoint.folder)
-    return Report(len(recipes), sizes, refused, output.nbytes)
+        left_out = output.copy_companions(checkpoint.folder, shards.files)
+    return Report(len(recipes), sizes, refused, left_out, output.nbytes)
 
 
 def _stored_form(
@@ -95,6 +106,7 @@ def _contents(model: Any, checkpoint: Checkpoint, found: Survey, recipes: Mappin
         for name, entries in checkpoint.modules().items()
         if name not in recipes and "weight" in entries and len(entries["weight"].shape) == 2
     ]
+    matrices += [layer.name for layer in found.dequantized.values()]
     packed = {found.names.module_of(name) for name in recipes}
     linears = [path for path, module in found.names.modules.items() if isinstance(module, nn.Linear)]
     head = model.get_output_embeddings()
@@ -105,6 +117,7 @@ def _contents(model: Any, checkpoint: Checkpoint, found: Survey, recipes: Mappin
         all(recipe.is_symmetric for recipe in recipes.values()),
         any(recipe.has_act_order for recipe in recipes.values()),
         any(found.names.modules[path] is head for path in found.linears),
+        checkpoint.scheme.config.get("kv_cache_scheme") if checkpoint.scheme else None,
     )
 
 

@@ -1,6 +1,7 @@
 """A shorter way through the Llama family's attention modules, with the rotary embedding in one kernel."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from transformers import Cache
 
 from kernels_py._gradients import needs_gradient
 from kernels_py._models import attention
+from kernels_py._models.blocks import RMSNorm
+from kernels_py._models.edits import has_stock_forward, is_unedited
+from kernels_py._models.joined import Siblings, call_sharing
 from kernels_py._models.linear import can_run_as_one
 from kernels_py._ops.rotary import rotary_neox
 
@@ -18,37 +22,61 @@ _FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen
 _TABLE = "awq_kernels_table"
 
 
-def _add_table(module: nn.Module, inputs: tuple[Tensor, ...], pair: tuple[Tensor, Tensor]) -> None:
-    if torch.compiler.is_compiling() or not inputs:
+def _add_table(
+    layers: Sequence[nn.Module], module: nn.Module, inputs: tuple[Tensor, ...], pair: tuple[Tensor, Tensor]
+) -> None:
+    if torch.compiler.is_compiling() or not inputs or _may_change_the_angles(module, layers):
         return
     batch, length, size = pair[0].shape
     table = torch.cat([each[..., : size // 2] for each in pair], -1).flatten(0, 1)
     rows = torch.arange(batch * length, device=table.device).view(batch, length)
-    setattr(pair[0], _TABLE, (rows.expand(len(inputs[0]), length).contiguous(), table))
+    setattr(pair[0], _TABLE, (rows.expand(len(inputs[0]), length).contiguous(), table, pair[1]))
 
 
-def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+def _may_change_the_angles(rotary: nn.Module, layers: Sequence[nn.Module]) -> bool:
+    """Global hooks rule out the shorter way anyhow."""
+    if len(rotary._forward_hooks) > 1 or "forward" in rotary.__dict__ or not has_stock_forward(rotary):
+        return True
+    for layer in layers:
+        inner: Any = layer._modules.get("self_attn")
+        if (
+            inner is None
+            or layer._forward_pre_hooks
+            or inner._forward_pre_hooks
+            or "forward" in layer.__dict__
+        ):
+            return True
+        if getattr(inner.forward, "func", None) is not _forward:
+            return True
+    return False
+
+
+def _forward(module: Any, groups: Sequence[Siblings], *args: Any, **kwargs: Any) -> Any:
     x, angles = kwargs.get("hidden_states"), kwargs.get("position_embeddings")
-    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    cache, children = kwargs.get("cache", kwargs.get("past_key_values")), module._modules
+    norms = (children["q_norm"], children["k_norm"]) if "q_norm" in children else ()
     if (
         torch.compiler.is_compiling()  # the compiler fuses the rotation with what follows
         or angles is None
         or not hasattr(angles[0], _TABLE)
+        or getattr(angles[0], _TABLE)[2] is not angles[1]
         or x is None
         or module.config._attn_implementation != attention.NAME
         or not (cache is None or isinstance(cache, Cache))
         or module.training
         or torch.is_autocast_enabled(x.device.type)
         or (torch.is_grad_enabled() and needs_gradient(x, *module.parameters()))
-        or not can_run_as_one(module.q_proj, module.k_proj, module.v_proj)
+        or not can_run_as_one((children["q_proj"], children["k_proj"], children["v_proj"]))
+        or not all(is_unedited(norm, RMSNorm) for norm in norms)  # their outputs are rotated in place
+        or not has_stock_forward(module)
     ):
-        return type(module).forward(module, *args, **kwargs)
+        return call_sharing(module, groups, *args, **kwargs)
 
-    heads = [width // module.head_dim for width in module.q_proj.siblings.widths]
-    q, k, v = module.q_proj.multiply(x).unflatten(-1, (-1, module.head_dim)).split(heads, 2)
-    if "q_norm" in module._modules:
-        q, k = module.q_norm(q), module.k_norm(k)
-    rows, table = getattr(angles[0], _TABLE)
+    heads = [width // module.head_dim for width in children["q_proj"].siblings.widths]
+    q, k, v = children["q_proj"].multiply(x).unflatten(-1, (-1, module.head_dim)).split(heads, 2)
+    if norms:
+        q, k = norms[0](q), norms[1](k)
+    rows, table, _ = getattr(angles[0], _TABLE)
     rotary_neox(rows, q, k, module.head_dim, table)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if cache is not None:
@@ -57,14 +85,16 @@ def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     y, _ = attention.attend(
         module, q, k, v, options.pop("attention_mask", None), 0.0, module.scaling, **options
     )
-    return module.o_proj(y.flatten(2)), None
+    return children["o_proj"](y.flatten(2)), None
 
 
-def install(model: Any) -> None:
-    """Before accelerate wraps the modules' forward methods."""
+def install(model: Any, groups: Mapping[nn.Module, Sequence[Siblings]]) -> None:
+    """Before accelerate wraps the modules' forward methods. `groups` are by their parent."""
     family = model.config.model_type
     if family not in _FAMILIES or type(model).__module__ != f"transformers.models.{family}.modeling_{family}":
         return
-    model.base_model.rotary_emb.register_forward_hook(_add_table)
+    model.base_model.rotary_emb.register_forward_hook(functools.partial(_add_table, model.base_model.layers))
     for layer in model.base_model.layers:
-        layer.self_attn.forward = functools.partial(_forward, layer.self_attn)
+        layer.self_attn.forward = functools.partial(
+            _forward, layer.self_attn, groups.get(layer.self_attn, ())
+        )

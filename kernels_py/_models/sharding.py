@@ -19,6 +19,8 @@ _AXES: dict[str, Literal["columns", "rows"]] = {"colwise": "columns", "rowwise":
 
 def plan_splits(model: Any, found: Survey, team: Team) -> dict[str, Split]:
     """By path. A block is split only if all that the plan splits in it are packed layers."""
+    for path, _ in found.dense_projections():
+        raise ValueError(f"cannot split experts of which some, such as {path}, are not packed")
     styles: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for pattern, style in (model.tp_plan or {}).items():
         block, _, child = pattern.rpartition(".")
@@ -107,7 +109,7 @@ def _vocabulary_paths(model: Any, found: Survey, team: Team | None) -> list[str]
         return []
     paths = [path for path, module in model.named_modules() if module is table or module is head]
     is_even = table.num_embeddings % team.size == head.out_features % team.size == 0
-    return paths if is_even and found.linears.keys().isdisjoint(paths) else []
+    return paths if is_even and {*found.linears, *found.dequantized}.isdisjoint(paths) else []
 
 
 def split_vocabulary(model: Any, found: Survey, team: Team) -> None:

@@ -90,5 +90,7 @@ def test_torchs_fp16_accumulation_never_costs_accuracy(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
     assert layer.problem(len(x), FP16).plan().loop == "blas"
     assert relative_error(layer(x), x.double() @ layer.dense) <= ERROR_LIMITS[FP16]
-    assert relative_error(exllama.ext_half_matmul(x, dense), x.double() @ dense.double()) <= ERROR_LIMITS[FP16]
+    assert (
+        relative_error(exllama.ext_half_matmul(x, dense), x.double() @ dense.double()) <= ERROR_LIMITS[FP16]
+    )
     assert torch.backends.cuda.matmul.allow_fp16_accumulation

@@ -309,7 +309,12 @@ def test_a_state_dict_that_does_not_fit_is_refused(tmp_path):
 
 @pytest.fixture
 def patched(monkeypatch):
-    methods = "awq", "gptq", "compressed-tensors", "exl2"
+    methods = "awq", "gptq", "auto-round", "compressed-tensors", "exl2"
+    for owner, name in (
+        (transformers.PreTrainedConfig, "get_config_dict"),
+        (transformers.PreTrainedModel, "from_pretrained"),
+    ):
+        monkeypatch.setattr(owner, name, vars(owner)[name])
     for method in *methods, *map(str.upper, methods):
         monkeypatch.setitem(
             AUTO_QUANTIZATION_CONFIG_MAPPING, method, AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)

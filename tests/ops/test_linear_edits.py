@@ -6,13 +6,26 @@ import io
 import pytest
 import torch
 from safetensors.torch import load, save
-from test_linear import GROUP_SIZE, K, N, assert_computes, blank_for, checkpoint_of, each_kind, loaded
 from torch.func import functional_call
 
 import kinds
+from linears import (
+    GROUP_SIZE,
+    K,
+    N,
+    assert_computes,
+    blank_for,
+    checkpoint_of,
+    each_kind,
+    each_reordering_kind,
+    loaded,
+)
 from support import assert_same
 
-each_reordering_kind = kinds.each_kind(kinds.only("act-order", "uneven", "exl2-uneven"))
+# Uneven groups are padded, each layer's to another length.
+each_kind_of_one_shape = kinds.each_kind(
+    kinds.only("gemm", "gemv", "decode", "gptq", "act-order", "exl2-uneven")
+)
 WRITES = {
     "copy_": lambda to, source: to.copy_(source),
     "data": lambda to, source: to.data.copy_(source),
@@ -68,7 +81,9 @@ def test_a_loader_may_fill_a_new_layers_buffers_through_data(device, order):
 def test_scales_that_change_in_place_take_effect(device, kind, made):
     torch.compiler.reset()
     layer, linear = loaded(kind, device)
-    linear = copy.deepcopy(linear) if made == "copied" else linear.cpu().to(device) if made == "moved" else linear
+    linear = (
+        copy.deepcopy(linear) if made == "copied" else linear.cpu().to(device) if made == "moved" else linear
+    )
     call = torch.compile(linear, backend="aot_eager") if made == "compiled" else linear
     assert_computes(call, layer)
     getattr(linear, scale_name(layer)).data.mul_(2)
@@ -93,7 +108,9 @@ def test_a_state_dict_is_stored_as_plain_tensors_and_numpy_cannot_write_to_it(ki
     torch.save(state, file := io.BytesIO())
     for stored in torch.load(io.BytesIO(file.getvalue())), load(save(state)), copy.deepcopy(state):
         assert {type(tensor) for tensor in stored.values()} == {torch.Tensor}
-        assert_same({name: stored[name] for name in state}, {name: checkpoint_of(layer)[name] for name in state})
+        assert_same(
+            {name: stored[name] for name in state}, {name: checkpoint_of(layer)[name] for name in state}
+        )
     with pytest.raises(ValueError, match="read-only"):
         state["q_invperm" if layer.layout == "exl2" else "g_idx"].numpy()[0] = 1
 
@@ -110,7 +127,7 @@ def test_functional_call_leaves_the_layer_its_own_weights(device, own, lent):
     assert linear._storage.is_prepared(linear)
 
 
-@each_kind
+@each_kind_of_one_shape
 def test_loading_keeps_every_buffers_address(kind):
     layer, linear = loaded(kind, "cpu")
     before = {name: buffer.data_ptr() for name, buffer in linear.named_buffers()}
@@ -122,7 +139,7 @@ def test_loading_keeps_every_buffers_address(kind):
 
 
 @pytest.mark.gpu
-@each_kind
+@each_kind_of_one_shape
 @pytest.mark.parametrize("way", ["load", "copy_"])
 def test_a_graph_replays_with_new_weights(kind, way):
     layer, linear = loaded(kind, "cuda")

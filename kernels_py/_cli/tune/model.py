@@ -33,15 +33,19 @@ def read(name: str) -> Model:
     from huggingface_hub.errors import StrictDataclassError
 
     from kernels_py._checkpoints.checkpoint import folder_of_configs
+    from kernels_py._checkpoints.documents import read_model_config
     from kernels_py._checkpoints.scheme import find_scheme
     from kernels_py._checkpoints.settings import UnsupportedError
 
+    folder = folder_of_configs(name)
+    if (file := Path(name) if Path(name).is_file() else folder / "config.json").exists():
+        read_model_config(file)  # before transformers builds anything from it
     try:
         config: Any = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except StrictDataclassError as error:
         raise ValueError(f"the configuration of {name} is not valid: {error}") from error
     try:
-        scheme, plain = find_scheme(config.to_dict(), folder_of_configs(name)), Model()
+        scheme, plain = find_scheme(config.to_dict(), folder), Model()
     except UnsupportedError as error:  # its shapes still serve, with --layouts
         scheme, plain = None, Model(unsupported=str(error))
     text_config = config.get_text_config()
