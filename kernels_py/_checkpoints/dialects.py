@@ -54,8 +54,8 @@ def _rule(settings: Settings, where: str = "") -> Rule:
             raise UnsupportedError(f"a {key} of {settings[key]!r}{where} is not supported; {plain[0]} is")
     if settings.get("act_bits") is not None and integer(settings, "act_bits") < 16:
         raise UnsupportedError(f"quantized activations{where} are not supported")
-    if key := next(filter(settings.get, _EXTRA_STEPS), None):
-        raise UnsupportedError(f"a quantization config with a {key} setting{where} is not supported")
+    if step := next(filter(settings.get, _EXTRA_STEPS), None):
+        raise UnsupportedError(f"a quantization config with a {step} setting{where} is not supported")
     size = group_size(settings)
     return Rule(
         size, needs_order=flag(settings, "desc_act") and size != -1, is_symmetric=flag(settings, "sym")

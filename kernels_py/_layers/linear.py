@@ -186,10 +186,8 @@ class QuantLinear(nn.Module):
                 self._become(self._holding(self._weights()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_is_captured": False,
-            "_is_prepared": self._storage.is_prepared(self),
-        }
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_is_captured": False, "_is_prepared": self._storage.is_prepared(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_prepared = state.pop("_is_prepared")
@@ -233,20 +231,25 @@ class QuantLinear(nn.Module):
             destination[prefix + name] = watched(destination[prefix + name], self, name)
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any, **kwargs: Any
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         incoming = {
             key[len(prefix) :]: unwatched(t) for key, t in state_dict.items() if key.startswith(prefix)
         }
         # A hook may yet rename some other key to one of ours.
         if incoming.keys().isdisjoint(self._weight_names) and not self._load_state_dict_pre_hooks:
-            return super()._load_from_state_dict(state_dict, prefix, metadata, *args, **kwargs)
+            return super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
         has_tables = any(self._buffers[name] is not None for name in self._storage.derived_names)
-        if metadata.get("assign_to_params_buffers") or not (has_tables or self._is_captured):
+        if local_metadata.get("assign_to_params_buffers") or not (has_tables or self._is_captured):
             self._is_captured = False
-            return self._load(incoming, prefix, metadata, *args, **kwargs)
+            return self._load(incoming, prefix, local_metadata, *args, **kwargs)
         draft = self._draft()
-        draft._load(incoming, prefix, metadata, *args, **kwargs)
+        draft._load(incoming, prefix, local_metadata, *args, **kwargs)
         self._become(draft)
 
     def _load(self, incoming: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:

@@ -44,7 +44,8 @@ class Watched(Tensor):
         return result
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return copy.deepcopy(unwatched(self), memo)
+        plain: Tensor = unwatched(self)
+        return copy.deepcopy(plain, memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return unwatched(self).__reduce_ex__(protocol)
@@ -77,6 +78,6 @@ def _with_watch(tensor: Tensor, watch: _Watch) -> Watched:
 
 def _watched_if_shared(leaf: Any, given: list[Watched]) -> Any:
     for each in given if type(leaf) is Tensor else ():
-        if torch._C._is_alias_of(leaf, each):
+        if torch._C._is_alias_of(leaf, each):  # type: ignore[attr-defined]
             return _with_watch(leaf, each._watch)
     return leaf

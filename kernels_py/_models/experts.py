@@ -84,7 +84,7 @@ class PackedExperts(PackedModule):
     def add_dense(self, name: str, weight: Tensor) -> None:
         """A projection that is not packed, under its name in the checkpoint."""
         number, projection = name.split(".")
-        linear = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+        linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
         linear.weight = nn.Parameter(weight.to(self.anchor, copy=True))
         if number not in self._modules:
             self.add_module(number, nn.Module())

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from kernels_py._checkpoints.documents import expect_within_limits, too_deep
 from kernels_py._checkpoints.formats import CODE_NAMES

@@ -45,10 +45,10 @@ def repacking(checkpoint: Checkpoint, found: Survey, format_name: str) -> dict[s
         weights = layer.read(layer.fetch(checkpoint.shards))
         weights.tensors.pop("bias", None)
         with blaming(layer.name):
-            # Only compressed-tensors' readers know bfloat16 scales.
-            weights = for_activations(
-                weights, torch.bfloat16 if format_name == "compressed-tensors" else torch.float16
-            )
+            if format_name == "compressed-tensors":  # only its readers know bfloat16 scales
+                weights = for_activations(weights, torch.bfloat16)
+            else:
+                weights = _with_float16_scales(weights)
             return in_layout(weights.copied_to(device), layout)
 
     recipes = {}
@@ -74,6 +74,16 @@ def repacking(checkpoint: Checkpoint, found: Survey, format_name: str) -> dict[s
             g_idx is not None and not g_idx.equal(groups_in_order(weights.k, weights.group_size, "cpu")),
         )
     return recipes
+
+
+def _with_float16_scales(weights: Weights) -> Weights:
+    scales = weights.tensors["scales"]
+    try:
+        if (scales.half() == 0).equal(scales == 0):
+            return for_activations(weights, torch.float16)
+    except ValueError:
+        pass
+    raise ValueError("its scales do not fit float16; only compressed-tensors holds them in bfloat16")
 
 
 def _has_a_zero_point_of_0(weights: Weights) -> bool:

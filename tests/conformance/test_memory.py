@@ -28,14 +28,14 @@ def test_the_guard_bands_reach_the_result(planned_op):
 
 def test_each_allocation_may_fail_and_the_next_call_works(op):
     call, on_gpu = op(), op.device.type == "cuda"
-    message = "CUDA out of memory." if on_gpu else "allocate"
+    kind, message = (torch.OutOfMemoryError, "CUDA out of memory.") if on_gpu else (RuntimeError, "allocate")
     for granted in itertools.count():
         arguments = call.fresh(**call.viewed(column_major))
         run, allocator, error = call.bind(arguments), RunningOut(granted), None
         try:
             with allocator:
                 results = run()
-        except torch.OutOfMemoryError if on_gpu else RuntimeError as caught:
+        except kind as caught:
             error = str(caught)
         if allocator.left >= 0:
             break
