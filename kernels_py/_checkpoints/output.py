@@ -101,7 +101,7 @@ def _files_in(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def writing(folder: Path, config: Mapping[str, Any], shard_count: int) -> Iterator[Output]:
-    """A folder that exists is filled, not replaced: it has its owner's permissions, and may be a mount point."""
+    """A folder that exists is filled, not replaced: it has its permissions, and may be a mount point."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(
         prefix=SCRATCH_PREFIX, dir=folder if folder.exists() else folder.parent

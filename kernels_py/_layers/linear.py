@@ -117,13 +117,17 @@ class QuantLinear(nn.Module):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         storage, rows = self._storage, x.reshape(-1, self.in_features)
         if not storage.is_prepared(self):
-            self._is_captured = False  # as in any module, a graph does not follow a tensor that is replaced
-            with torch.inference_mode(False):  # or what it derives could never serve a backward pass
-                storage.prepare(self)
+            self._prepare_late()
         y = self._multiply(rows, storage.operands(self))
         if (bias := self._buffers["bias"]) is not None:
             y.add_(bias)
         return y.view(*x.shape[:-1], self.out_features)
+
+    @torch._disable_dynamo
+    def _prepare_late(self) -> None:
+        self._is_captured = False  # as in any module, a graph does not follow a tensor that is replaced
+        with torch.inference_mode(False):  # or what it derives could never serve a backward pass
+            self._storage.prepare(self)
 
     def _multiply(self, rows: torch.Tensor, operands: Sequence[torch.Tensor | None]) -> torch.Tensor:
         self._note_capture(rows)

@@ -83,7 +83,7 @@ def _untie_packed_layers(model: Any, found: Survey) -> None:
 
 
 def _hide_own_tensors(model: Any, found: Survey) -> None:
-    """Or transformers would report those that `fill` reads. It tries each pattern on each key, so they are few."""
+    """Or transformers would report those that `fill` reads. It tries each pattern on each key: keep few."""
     stored = [key for layer in (*found.layers(), *found.dequantized.values()) for key in layer.keys()]  # noqa: SIM118
     stored += [f"{layer.name}.weight" for _, layer in found.dense_projections()]
     alike = {NUMBER.sub("0", key) for key in stored}

@@ -88,7 +88,7 @@ def can_run_as_one(layers: Sequence[Any]) -> bool:
 
 
 class Concatenated(nn.Module):
-    """Stands for a fused projection that the checkpoint holds in parts. They lie beside it, under their names."""
+    """Stands for a fused projection that the checkpoint holds in parts, which lie beside it."""
 
     def __init__(self, parent: nn.Module, names: Sequence[str]) -> None:
         super().__init__()

@@ -126,7 +126,7 @@ def test_model_configs(tmp_path, refusal, changes, message):
             "awq",
             "mixtral",
             "experts.2.w3",
-            "experts: the config calls for 12 packed layers, but there are 11",
+            "experts: the config calls for 12 layers, but there are 11",
         ),
     ],
 )
