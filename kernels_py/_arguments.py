@@ -117,7 +117,7 @@ def read_indices(name: str, tensor: torch.Tensor, length: int) -> torch.Tensor:
 
 
 def take_or_nan(name: str, table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """table[indices] of a matrix. A missing row raises on the CPU, and is NaN where that would need a sync."""
+    """table[indices] of a matrix. A missing row raises on the CPU, and is NaN where that needs a sync."""
     rows = indices.clamp(0, len(table) - 1)
     is_outside = rows != indices
     if table.is_cpu and not torch.compiler.is_compiling() and is_outside.any():

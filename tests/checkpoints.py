@@ -71,6 +71,7 @@ KINDS = {
     "compressed_act_order": compressed(actorder="group"),
     "exl2": {"quant_method": "exl2", "bits": 4.25, "head_bits": 6},
 }
+SYMMETRIC_KINDS = {"awq_symmetric": awq("gemm") | {"zero_point": False}, "gptq_symmetric": gptq(sym=True)}
 
 
 def random_layer(kind, k, n, group_size, dtype, order):
@@ -80,7 +81,7 @@ def random_layer(kind, k, n, group_size, dtype, order):
     count = -(-k // group_size)
     codes, zeros = torch.randint(16, (k, n)), torch.randint(6, 10, (count, n))
     zeros[0, ::5], zeros[-1, 1::7] = 0, 15  # where the formats differ most
-    if kind == "compressed_symmetric":
+    if "symmetric" in kind:
         zeros.fill_(8)
     scales = ((torch.rand(count, n) + 0.5) / (5 * k**0.5)).to(dtype if "compressed" in kind else FP16)
     g_idx = (order if "act_order" in kind else torch.arange(k)) // group_size
@@ -90,7 +91,7 @@ def random_layer(kind, k, n, group_size, dtype, order):
         dense = codes * scales[g_idx].double() + offsets[g_idx].double()
         return packers.gemv_fast(codes, scales, offsets)._asdict(), dense
     if kind.startswith("awq"):
-        return (packers.gemm if kind == "awq" else packers.gemv)(codes, scales, zeros)._asdict(), dense
+        return (packers.gemv if kind == "awq_gemv" else packers.gemm)(codes, scales, zeros)._asdict(), dense
     if "compressed" not in kind:
         stored_zeros = zeros + 1 if kind == "gptq_v2" else zeros
         return packers.gptq(codes, scales, stored_zeros)._asdict() | {"g_idx": g_idx.int()}, dense
@@ -132,7 +133,9 @@ def make_pair(
     folder, kind="awq", model="llama", *, dtype=FP16, group_size=None, shards=1, shares_order=True, **shape
 ):
     """`group_size(name)` gives a layer's, or None to leave it dense."""
-    settings = MODELS[model] | {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None} | shape
+    settings = (
+        MODELS.get(model, LLAMA) | {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None} | shape
+    )
     config = transformers.AutoConfig.for_model(model, **settings)
     original = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     pair = Pair(folder / "packed", folder / "dense")
@@ -164,7 +167,7 @@ def make_pair(
         dense[key] = (weights if model == "gpt2" else weights.T).float()
     write_tensors(pair.dense, dense)
     write_tensors(pair.packed, packed, shards)
-    edit_config(pair.packed, quantization_config=KINDS[kind])
+    edit_config(pair.packed, quantization_config=(KINDS | SYMMETRIC_KINDS)[kind])
     return pair
 
 
@@ -234,3 +237,15 @@ def assert_is_twin(model, pair):
 
 def ops_called(recorder):
     return [op.name().removeprefix("awq_kernels::") for op, _ in recorder.calls]
+
+
+def assert_saves_what_it_read(model, pair):
+    saved = pair.packed.parent / "saved"
+    model.save_pretrained(saved, max_shard_size="200KB")
+    assert_same_tensors(read_tensors(saved), read_tensors(pair.packed))
+    assert read_config(saved)["quantization_config"] == read_config(pair.packed)["quantization_config"]
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return model(some_tokens(model.device)).logits

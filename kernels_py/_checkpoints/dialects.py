@@ -55,7 +55,7 @@ def _rule(settings: Settings, where: str = "") -> Rule:
     if settings.get("act_bits") is not None and integer(settings, "act_bits") < 16:
         raise UnsupportedError(f"quantized activations{where} are not supported")
     if step := next(filter(settings.get, _EXTRA_STEPS), None):
-        raise UnsupportedError(f"a quantization config with a {step} setting{where} is not supported")
+        raise UnsupportedError(f"the quantization config's {step} setting{where} is not supported")
     size = group_size(settings)
     return Rule(
         size, needs_order=flag(settings, "desc_act") and size != -1, is_symmetric=flag(settings, "sym")

@@ -24,7 +24,9 @@ DATA = ROOT / "tests/data"
 GROUP = 32
 LAYER_K, LAYER_N = 128, 32
 LAYERS = [*STORAGES, "gptq-act-order"]
-CHECKPOINTS = [*FORMATS, "compressed-tensors-symmetric-sharded", "saved-act-order"]
+# `convert` writes no zero point of 0 into gptq.
+CHECKPOINTS = [name for name in FORMATS if name != "gptq"]
+CHECKPOINTS += ["gptq-symmetric", "compressed-tensors-symmetric-sharded", "saved-act-order"]
 
 CONFIG = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -149,7 +151,7 @@ def write_checkpoint(sample, folder):
         if sample.startswith("saved"):
             kernels_py.load_model(source, device="cpu").save_pretrained(folder)
         else:
-            name = sample.removesuffix("-symmetric-sharded")
+            name = sample.partition("-symmetric")[0]
             assert main(["convert", source, str(folder), "--format", name, "--device", "cpu"]) == 0
 
 

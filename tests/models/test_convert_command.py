@@ -1,6 +1,8 @@
+import errno
 import json
 import os
 import signal
+import stat
 
 import pytest
 import torch
@@ -27,19 +29,6 @@ from support import BF16, FP16, relative_error
 
 
 @pytest.fixture
-def convert(cli, tmp_path):
-    def run(source, format_name, *options, device="cpu"):
-        output = tmp_path / f"out-{len(list(tmp_path.iterdir()))}"
-        status, run.out, run.err = cli(
-            "convert", source, output, "--format", format_name, "--device", device, *options
-        )
-        assert status == 0, run.err
-        return output
-
-    return run
-
-
-@pytest.fixture
 def refusal(cli, tmp_path):
     def run(source, *options, output=tmp_path / "out"):
         before = contents_of(tmp_path)
@@ -54,10 +43,20 @@ def contents_of(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("target", FORMATS)
 @pytest.mark.parametrize(
-    ("kind", "own"),
-    [("awq", "awq"), ("awq_gemv", "awq_gemv"), ("gptq_v2", "gptq_v2"), ("compressed", "compressed-tensors")],
+    ("kind", "own", "target"),
+    [
+        (kind, own, target)
+        for kind, own in {
+            "awq": "awq",
+            "awq_gemv": "awq_gemv",
+            "gptq_v2": "gptq_v2",
+            "compressed": "compressed-tensors",
+        }.items()
+        for target in FORMATS
+        if target != "gptq"  # these have zero points of 0
+    ]
+    + [("awq_symmetric", "awq", "gptq")],
 )
 def test_there_and_back_gives_the_same_bits(tmp_path, convert, kind, own, target):
     pair = make_pair(tmp_path, kind, "qwen2", shards=3)
@@ -73,13 +72,13 @@ def test_there_and_back_gives_the_same_bits(tmp_path, convert, kind, own, target
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", FORMATS)
 def test_a_gpu_repacks_as_the_cpu_does(tmp_path, convert, target):
-    source = make_pair(tmp_path, "compressed").packed
+    source = make_pair(tmp_path, "compressed_symmetric" if target == "gptq" else "compressed").packed
     assert_same_tensors(*(read_tensors(convert(source, target, device=device)) for device in ("cuda", "cpu")))
 
 
 def test_act_order_and_symmetry_carry_over(tmp_path, convert):
     pair = make_pair(tmp_path / "a", "compressed_act_order")
-    there = convert(pair.packed, "gptq")
+    there = convert(pair.packed, "gptq_v2")
     assert read_config(there)["quantization_config"].items() >= {"desc_act": True, "sym": False}.items()
     assert_is_twin(load_model(there, device="cpu"), pair)
 
@@ -117,7 +116,7 @@ def test_rounding_moves_no_weight_by_more_than_half_a_step(tmp_path, convert, de
     )
     groups = expected.unflatten(0, (2, 64))
     step = (groups.amax(1).clamp(min=0) - groups.amin(1).clamp(max=0)) / 15
-    if (name, target) == ("qwen2_moe", "compressed-tensors"):  # symmetric
+    if target == "gptq" or (name, target) == ("qwen2_moe", "compressed-tensors"):  # symmetric
         step = torch.maximum(groups.amax(1) / 7.5, groups.amin(1) / -8.5)
     assert ((got - expected).abs() <= 0.5 * step.repeat_interleave(64, 0) + 2e-3).all()  # the bias rounds too
     tokens = some_tokens(device)
@@ -216,6 +215,15 @@ def test_the_other_files_come_along_but_no_stale_ones(tmp_path, convert):
         ),
         ("act_order", "llama", ["--format", "compressed-tensors"], "it has act-order"),
         ("awq", "gpt2", ["--format", "compressed-tensors"], "cannot pack Conv1D layers"),
+        *[
+            (
+                kind,
+                "llama",
+                ["--format", "gptq"],
+                "a zero point of 0, which readers of gptq differ on; use gptq_v2",
+            )
+            for kind in ("awq", "awq_gemv", "awq_gemv_fast", "gptq", "gptq_v2", "compressed")
+        ],
         ("exl2", "llama", [], "EXL2's mixed widths and scales fit no 4-bit format"),
         ("awq", "falcon", ["--format", "gptq"], "has activation scales, which only AWQ holds"),
         (
@@ -269,3 +277,64 @@ def test_being_stopped_leaves_nothing(tmp_path, cli, monkeypatch, number, status
     finally:
         signal.signal(signal.SIGINT, inherited)
     assert (got, contents_of(tmp_path)) == (status, before)
+
+
+def test_gptq_from_a_dense_model_is_symmetric_even_with_outliers(tmp_path, convert):
+    source = make_pair(tmp_path).dense
+    tensors = read_tensors(source)
+    tensors["model.layers.0.mlp.up_proj.weight"][::3, ::128] = 40  # which puts a zero point at 0
+    write_tensors(source, tensors)
+    there = convert(source, "gptq")
+    assert "--format gptq_v2 is more accurate" in convert.out
+    config = read_config(there)["quantization_config"]
+    assert (config["sym"], "meta" in config) == (True, False)
+    words = torch.cat([t.flatten() for key, t in read_tensors(there).items() if key.endswith("qzeros")])
+    assert words.unique().tolist() == [0x77777777]
+
+
+def test_adapters_other_weights_and_subfolders_come_along(tmp_path, convert):
+    source = make_pair(tmp_path).packed
+    kept = ["adapter_config.json", "adapter_model.safetensors", "value_head.bin", "mm_projector.safetensors"]
+    kept += ["additional_chat_templates/tools.jinja", "2_Dense/model.safetensors", "2_Dense/config.json"]
+    for name in *kept, "consolidated.safetensors", "onnx/model.onnx", ".git/HEAD":
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+    (source / "2_Dense/circle").symlink_to(source)
+    there = convert(source, "gptq_v2")
+    assert (
+        "Left out other copies of the input's weights: consolidated.safetensors, onnx/model.onnx."
+        in convert.out
+    )
+    written = {str(file.relative_to(there)) for file in there.rglob("*") if file.is_file()}
+    assert written == {*kept, "config.json", "generation_config.json", "model.safetensors"}
+    assert [(there / name).read_text() for name in kept] == kept
+
+
+def test_scales_that_float16_would_flush_are_kept_or_refused(tmp_path, convert, refusal):
+    source, key = (
+        make_pair(tmp_path, "compressed", dtype=BF16).packed,
+        "model.layers.1.mlp.up_proj.weight_scale",
+    )
+    tensors = read_tensors(source)
+    tensors[key][5] *= 2.0**-20
+    write_tensors(source, tensors)
+    assert "up_proj: its scales do not fit float16; only compressed-tensors holds them" in refusal(source)
+    assert_same_tensors(read_tensors(convert(source, "compressed-tensors")), tensors)
+
+
+def test_a_folder_that_exists_is_filled_and_not_replaced(tmp_path, cli, monkeypatch):
+    pair, folder, rename = make_pair(tmp_path), tmp_path / "volume", os.rename
+    folder.mkdir(0o700)
+    (folder / "lost+found").mkdir()
+    (folder / ".awq-kernels-partial-killed").mkdir()
+    before = folder.stat()
+
+    def rename_within_the_volume(source, target):
+        if not (source.is_relative_to(folder) and target.parent.is_relative_to(folder)):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", rename_within_the_volume)
+    assert cli("convert", pair.packed, folder, "--device", "cpu")[0] == 0
+    assert (folder.stat().st_ino, stat.S_IMODE(folder.stat().st_mode)) == (before.st_ino, 0o700)
+    assert_is_twin(load_model(folder, device="cpu"), pair)

@@ -7,41 +7,27 @@ import sys
 import pytest
 import torch
 import transformers
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-import kernels_py
 from checkpoints import (
     GROUP,
     KINDS,
     MODELS,
     assert_is_twin,
     assert_same_tensors,
+    assert_saves_what_it_read,
     compressed,
     edit_config,
     gptq,
+    logits_of,
     make_pair,
     random_layer,
-    read_config,
     read_tensors,
-    some_tokens,
     write_tensors,
 )
 from kernels_py import load_model
 from support import BF16, FP16, assert_same
 
 MIXTURES = ["mixtral", "qwen3_moe", "qwen2_moe"]
-
-
-def assert_saves_what_it_read(model, pair):
-    saved = pair.packed.parent / "saved"
-    model.save_pretrained(saved, max_shard_size="200KB")
-    assert_same_tensors(read_tensors(saved), read_tensors(pair.packed))
-    assert read_config(saved)["quantization_config"] == read_config(pair.packed)["quantization_config"]
-
-
-def logits_of(model):
-    with torch.no_grad():
-        return model(some_tokens(model.device)).logits
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
@@ -305,63 +291,6 @@ def test_a_state_dict_that_does_not_fit_is_refused(tmp_path):
     del state[key]
     with pytest.raises(RuntimeError, match=f"Missing key.*{key}"):
         model.load_state_dict(state)
-
-
-@pytest.fixture
-def patched(monkeypatch):
-    methods = "awq", "gptq", "auto-round", "compressed-tensors", "exl2"
-    for owner, name in (
-        (transformers.PreTrainedConfig, "get_config_dict"),
-        (transformers.PreTrainedModel, "from_pretrained"),
-    ):
-        monkeypatch.setattr(owner, name, vars(owner)[name])
-    for method in *methods, *map(str.upper, methods):
-        monkeypatch.setitem(
-            AUTO_QUANTIZATION_CONFIG_MAPPING, method, AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
-        )
-    kernels_py.patch_transformers()
-    kernels_py.patch_transformers()
-
-
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [("awq", "falcon"), ("act_order", "qwen2"), ("compressed", "mixtral"), ("exl2", "llama")],
-)
-@pytest.mark.usefixtures("patched")
-def test_plain_from_pretrained_after_opting_in(tmp_path, device, kind, name):
-    pair = make_pair(tmp_path, kind, name, shards=2)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        pair.packed, device_map=device, output_loading_info=True
-    )
-    assert not any(report.values())
-    assert_same(logits_of(model), logits_of(load_model(pair.packed, device=device)))
-    assert_saves_what_it_read(model, pair)
-
-
-@pytest.mark.usefixtures("patched")
-def test_from_pretrained_may_change_the_head(tmp_path):
-    pair = make_pair(tmp_path, "exl2")
-    with torch.no_grad():
-        expected = load_model(pair.packed, device="cpu").model(some_tokens()).last_hidden_state
-        for auto in transformers.AutoModel, transformers.AutoModelForSequenceClassification:
-            assert_same(
-                auto.from_pretrained(pair.packed).base_model(some_tokens()).last_hidden_state, expected
-            )
-
-
-@pytest.mark.usefixtures("patched")
-def test_from_pretrained_needs_the_whole_base_model(tmp_path):
-    folder = make_pair(tmp_path).packed
-    edit_config(folder, quantization_config=KINDS["awq"] | {"quant_method": "AWQ"})
-    write_tensors(folder, {key: t for key, t in read_tensors(folder).items() if "embed_tokens" not in key})
-    with pytest.raises(ValueError, match=r"calls for model\.embed_tokens\.weight"):
-        transformers.AutoModelForCausalLM.from_pretrained(folder)
-
-
-@pytest.mark.usefixtures("patched")
-def test_opting_in_leaves_other_variants_to_transformers():
-    config = transformers.quantizers.AutoQuantizationConfig.from_dict(gptq(bits=8))
-    assert (type(config), config.bits) == (transformers.GPTQConfig, 8)
 
 
 def test_load_model_alone_changes_nothing_in_transformers_and_needs_no_other_kernels(tmp_path):

@@ -1,7 +1,5 @@
 """Bad checkpoints are refused with their cause, from the config and the headers alone."""
 
-import re
-
 import pytest
 import torch
 
@@ -17,19 +15,8 @@ from checkpoints import (
     write_tensors,
 )
 from kernels_py import load_model
-from kernels_py._checkpoints.shards import Shards
 
 K_PROJ = "model.layers.1.self_attn.k_proj"
-
-
-@pytest.fixture
-def refusal(monkeypatch):
-    def expect(folder, message, **options):
-        monkeypatch.setattr(Shards, "read", lambda _, key: pytest.fail(f"{key} was read"))
-        with pytest.raises((ValueError, FileNotFoundError), match=re.escape(message)):
-            load_model(folder, **{"device": "cpu"} | options)
-
-    return expect
 
 
 def with_activations():
@@ -61,7 +48,7 @@ CONFIGS = [
     ("gptq", gptq(format="marlin"), "GPTQ format 'marlin' is not supported"),
     ("gptq", gptq(is_marlin_format=True), "GPTQ format 'marlin' is not supported"),
     ("gptq", gptq(format="gptq", checkpoint_format="gptq_v2"), "states two formats: gptq and gptq_v2"),
-    ("gptq", gptq(rotation="hadamard"), "with a rotation"),
+    ("gptq", gptq(rotation="hadamard"), "rotation setting is not supported"),
     ("gptq", gptq(dynamic={".*k_proj": {"bits": 8}}), "8-bit weights, set for '.*k_proj', are not supported"),
     (
         "gptq",
