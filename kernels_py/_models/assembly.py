@@ -91,8 +91,8 @@ def _hide_own_tensors(model: Any, found: Survey) -> None:
     patterns = {r"\d+".join(map(re.escape, NUMBER.split(key))) + "$" for key in keys}
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
     filled = [*found.dequantized, *found.tied_to_dequantized]
-    for path in filled:
-        model.get_submodule(path)._is_hf_initialized = True
+    for module in map(model.get_submodule, filled):
+        module._is_hf_initialized = not module._buffers  # such as Gemma's scale, which no file holds
     missing = {f"^{re.escape(path)}\\.weight$" for path in filled}
     model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), *missing}
 

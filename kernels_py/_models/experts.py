@@ -1,7 +1,7 @@
 """A mixture's packed experts, in place of transformers' two 3-D parameters."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,24 @@ class _Stack(Held):
     def multiply_slots(self, x: Tensor, shares: Tensor, routing: Sequence[Tensor], weighs: bool) -> Tensor:
         self._note_capture(x)
         return awq_grouped_gemm(x, *self._storage.operands(self), shares, *routing, weighs)
+
+
+class _DenseProjections(nn.Module):
+    """Of one expert. The keys of its packed ones pass through here too."""
+
+    def __init__(self, packed: Iterable[str]) -> None:
+        super().__init__()
+        self._packed = frozenset(packed)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        own = {
+            key: tensor
+            for key, tensor in state_dict.items()
+            if f"{name_among_experts(key.rpartition('.')[0])}." not in self._packed
+        }
+        super()._load_from_state_dict(own, prefix, *args, **kwargs)
 
 
 class PackedExperts(PackedModule):
@@ -87,7 +105,7 @@ class PackedExperts(PackedModule):
         linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
         linear.weight = nn.Parameter(weight.to(self.anchor, copy=True))
         if number not in self._modules:
-            self.add_module(number, nn.Module())
+            self.add_module(number, _DenseProjections(self.origins.keys()))
         self.get_submodule(number).add_module(projection, linear)
 
     def weights_of(self, origin: Origin) -> Weights:

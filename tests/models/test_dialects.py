@@ -172,7 +172,7 @@ HOSTILE = {
         "nested deeper than the limit of 64 levels",
     ),
     "backtracking": (
-        '"quantization_config": ' + json.dumps(gptq(dynamic={r"-:(?:(.|..|.?.?.)+)+(?<=x)\1!": {}})),
+        '"quantization_config": ' + json.dumps(gptq(dynamic={r"-:(?:\D|\D\D|.)+[!?]": {}})),
         "takes more than the limit of 0.5 s",
     ),
     "repeats": (

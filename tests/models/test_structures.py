@@ -92,7 +92,7 @@ def test_a_packed_embedding_tied_or_not(tmp_path, device, way, name, vocabulary)
 @either_way
 @pytest.mark.parametrize(
     ("name", "left"),
-    [("mixtral", "experts.2."), ("qwen3_moe", "experts.0."), ("qwen3_moe", "experts.3.down")],
+    [("mixtral", "experts.1."), ("qwen3_moe", "experts.0."), ("qwen3_moe", "experts.3.down")],
 )
 @pytest.mark.usefixtures("patched")
 def test_an_expert_that_is_left_dense(tmp_path, device, convert, way, name, left):
@@ -141,6 +141,7 @@ def stacking_family(name):
 @torch.no_grad()
 def test_experts_stored_one_by_one_in_families_that_stack_them(tmp_path, device, convert, name, kind):
     twin = stacking_family(name).eval().half().float()
+    twin.config.use_cache = False  # Nemotron-H has no attention here
     twin.save_pretrained(folder := tmp_path / "packed")
     tensors = {
         key: t.half()
@@ -163,7 +164,8 @@ def test_experts_stored_one_by_one_in_families_that_stack_them(tmp_path, device,
     write_tensors(folder, tensors)
     if kind == "dense":
         folder = convert(folder, "awq", "--group-size", GROUP)
-        assert f"{stored}.3.down_proj.qweight" in (tensors := read_tensors(folder))
+        tensors = read_tensors(folder)
+        assert f"{stored}.3.down_proj.qweight" in tensors
     else:
         edit_config(folder, quantization_config=KINDS[kind])
 
