@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from kernels_py._layers.watched import watched
 from kernels_py._models.edits import is_unedited
 from kernels_py._models.joined import Siblings
 from kernels_py._models.packed import Held, Origin, PackedModule
@@ -41,7 +42,10 @@ class PackedLinear(PackedModule, nn.Linear):
         if not self.is_filled:
             return self._stand_in(self.out_features) if self.origins[""].stored.features.has_bias else None
         product, start, count = self.siblings.columns_of(self.index)
-        return None if product.bias is None else product.bias[start : start + count]
+        if product.bias is None:
+            return None
+        part = product.bias[start : start + count]  # a new view, on which `.data = ...` would be lost
+        return part if self.split or torch.compiler.is_compiling() else watched(part, self, "bias")
 
     def _stand_in(self, *shape: int) -> Tensor:
         like = self.anchor
@@ -111,6 +115,11 @@ class _NoDenseWeight(Tensor):
             "a packed layer has no dense weight to read or change. It cannot be resized, nor serve model "
             "code that reads weights; adapters cannot be merged into it, nor start from it as DoRA does"
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            self.__torch_dispatch__()
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<packed weight {list(self.shape)}>"

@@ -1,10 +1,13 @@
+import sys
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from checkpoints import LOGIT_ERRORS, make_pair, some_tokens
+from checkpoints import LOGIT_ERRORS, logits_of, make_pair, ops_called, some_tokens
 from kernels_py import load_model
-from support import BF16, FP16, assert_same, relative_error
+from support import BF16, FP16, Recorder, assert_same, relative_error
 
 peft = pytest.importorskip("peft")
 
@@ -128,3 +131,57 @@ def test_an_adapter_for_the_experts_is_refused(tmp_path):
     peft.get_peft_model(pair.twin(), config).save_pretrained(tmp_path / "adapter")
     with pytest.raises(RuntimeError, match="packed experts take no adapter"):
         peft.PeftModel.from_pretrained(load_model(pair.packed, device="cpu"), tmp_path / "adapter")
+
+
+def adapted_pair(tmp_path, name="qwen2", **options):
+    """The adapter lies in the packed model's folder. Also gives the logits that it should lead to."""
+    pair = make_pair(tmp_path, "gptq", name)
+    twin = with_lora(pair.twin(), **options).eval()
+    twin.save_pretrained(pair.packed)
+    return pair, logits_of(twin)
+
+
+@pytest.mark.usefixtures("patched")
+def test_an_adapter_in_the_models_folder_is_applied(tmp_path, device, convert):
+    pair, expected = adapted_pair(tmp_path)
+    assert relative_error(logits_of(pair.twin()), expected) > 10 * LOGIT_ERRORS[FP16]
+    for model in (
+        load_model(pair.packed, device=device),
+        load_model(convert(pair.packed, "awq"), device=device),
+        transformers.AutoModelForCausalLM.from_pretrained(pair.packed, device_map=device),
+    ):
+        assert relative_error(logits_of(model).cpu(), expected) < LOGIT_ERRORS[FP16]
+
+
+@pytest.mark.parametrize(
+    "load", [load_model, lambda path: transformers.AutoModelForCausalLM.from_pretrained(path)]
+)
+@pytest.mark.usefixtures("patched")
+def test_an_adapter_that_cannot_be_applied_whole_is_refused(tmp_path, load):
+    folder = adapted_pair(tmp_path)[0].packed
+    tensors = load_file(file := folder / "adapter_model.safetensors")
+    tensors = {key: tensor.clone() for key, tensor in tensors.items()}
+    first = min(tensors)
+    save_file(tensors | {first.replace("layers.0", "layers.7"): tensors[first].clone()}, file)
+    with pytest.raises(ValueError, match="for which the model has no place"):
+        load(folder)
+    save_file({key: tensor for key, tensor in tensors.items() if key != first}, file)
+    with pytest.raises(ValueError, match="which its config calls for"):
+        load(folder)
+    (folder / "adapter_config.json").unlink()
+    with pytest.raises(ValueError, match=r"there is no adapter_config\.json"):
+        load(folder)
+
+
+def test_an_adapter_needs_peft(tmp_path, monkeypatch):
+    folder = adapted_pair(tmp_path)[0].packed
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(ImportError, match="holds an adapter, which needs peft"):
+        load_model(folder, device="cpu")
+
+
+def test_adapted_layers_still_share_one_product(tmp_path):
+    model = load_model(adapted_pair(tmp_path)[0].packed, device="cpu")
+    with torch.inference_mode(), Recorder() as recorder:
+        model(some_tokens())
+    assert ops_called(recorder).count("gptq_gemm") == 8

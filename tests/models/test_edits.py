@@ -286,7 +286,7 @@ def test_a_packed_tensor_cannot_be_replaced_unnoticed(qwen3):
         functional_call(model, {key: scales}, some_tokens())
     with pytest.raises(RuntimeError, match="weight cannot be replaced"):
         model.model.layers[0].mlp.up_proj.weight = nn.Parameter(torch.zeros(256, 128))
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="no dense weight to read or change"):
         model.model.layers[0].mlp.up_proj.weight.data = torch.zeros(256, 128).half()
     assert_is_twin(model, qwen3)
 
@@ -302,5 +302,8 @@ def test_state_dict_hooks_of_a_packed_layer_run(qwen3):
 
 def test_a_changed_bias_is_saved_though_its_file_was_wider(tmp_path):
     model = load_model(make_pair(tmp_path, "compressed", "qwen2", dtype=torch.float32).packed, device="cpu")
-    model.model.layers[0].self_attn.k_proj.bias.fill_(3)
+    attention = model.model.layers[0].self_attn
+    attention.k_proj.bias.fill_(3)
+    attention.v_proj.bias.data = torch.full([64], 5.0)
+    assert_same(attention.v_proj(torch.zeros(128)), torch.full([64], 5.0))
     assert_same(model.state_dict()[f"{BLOCK}.self_attn.k_proj.bias"].clone(), torch.full([64], 3.0))

@@ -35,6 +35,8 @@ OTHERS = [
 def reason_against(name, target):
     if "actorder" in name and not target.startswith("gptq"):
         return "act-order"
+    if (name, target) == ("old-ar-gptq-qwen3moe", "awq_gemv_fast"):
+        return "expected a positive multiple of 64"
     return "a zero point of 0" if "zero0" in name and target == "gptq" else None
 
 

@@ -92,7 +92,7 @@ def test_a_packed_embedding_tied_or_not(tmp_path, device, way, name, vocabulary)
 @either_way
 @pytest.mark.parametrize(
     ("name", "left"),
-    [("mixtral", "experts.1."), ("qwen3_moe", "experts.0."), ("qwen3_moe", "experts.3.down")],
+    [("mixtral", "experts.1.w1"), ("qwen3_moe", "experts.0."), ("qwen3_moe", "experts.3.down")],
 )
 @pytest.mark.usefixtures("patched")
 def test_an_expert_that_is_left_dense(tmp_path, device, convert, way, name, left):

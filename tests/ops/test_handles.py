@@ -224,6 +224,15 @@ def test_each_module_has_its_own_rule_for_two_groups_in_192_rows(device, kind, g
     assert_computes(Client(layer), layer)
 
 
+@pytest.mark.parametrize(("k", "group_size"), [(960, 128), (576, 128), (2880, 128), (200, 64), (960, 96)])
+def test_exl_ext_takes_the_power_of_two_where_equal_groups_would_be_odd(device, k, group_size):
+    layer = kinds.Gptq(k, 8, group_size, device, exact=True)
+    out = torch.empty(3, 8, dtype=FP16, device=device)
+    x = layer.small_integers(3)
+    exl_ext.q4_matmul(x, exl_ext.make_q4(*layer.packed, None, x.get_device()), out)
+    assert_same(out, layer.expected(x))
+
+
 @pytest.mark.parametrize(
     "sizes",
     [(0, 64), (64, 0), (1, 63), (20, 0, 3, 41), (1,) * 60 + (4,), (1, 0) * 64, (10, 10, 10, 34)],

@@ -286,3 +286,16 @@ def test_a_cache_before_its_first_append():
     cache.append(*tokens("cpu", 0))
     assert cache.keys.shape == (2, 3, 0, 16)
     assert same_bits(cache.attend(q), torch.zeros_like(q))
+
+
+@pytest.mark.gpu
+def test_a_graph_cannot_hold_an_append_nor_miss_one():
+    cache, token = KVCache(), torch.randn(1, 2, 1, 64, device="cuda").half()
+    cache.append(token, token)
+    cache.attend(token[:, :, 0])
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        with pytest.raises(RuntimeError, match="every replay would write the same position"):
+            cache.append(token, token)
+        cache.attend(token[:, :, 0])
+    with pytest.raises(RuntimeError, match="has captured this KVCache at length 1"):
+        cache.append(token, token)

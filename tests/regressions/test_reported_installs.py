@@ -23,6 +23,8 @@ def test_the_install_allows_any_later_torch(installed):
     [torch] = [each for each in map(Requirement, installed.requires) if each.name == "torch"]
     versions = ["2.10.0", "2.11.0+cu130", "2.14.1", "3.0.0"]
     assert list(torch.specifier.filter(versions)) == versions
+    assert torch.specifier.contains("2.10.0a0+b558c986e8.nv25.11", prereleases=True)  # a vendor's build
+    assert not torch.specifier.contains("2.9.1")
 
 
 @pytest.mark.parametrize("minor", [13, 14])
