@@ -66,6 +66,11 @@ class Names:
                 return path
         return None
 
+    def in_full(self, stored: str) -> str:
+        """A module's name with the base model's prefix, which old files leave out and some readers need."""
+        full = f"{self._prefix}.{stored}"
+        return full if stored not in self.modules and full in self.modules else stored
+
     def place_of(self, layer: str) -> Place | None:
         """None if the model has no such weight. Raises if it has, but a packed layer cannot stand in."""
         if place := self.place_of_expert(layer):

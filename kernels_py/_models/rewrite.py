@@ -69,6 +69,11 @@ def rewrite(
         keys_of_file[entry.file].append(key)
     layer_of_key = {key: name for name, recipe in recipes.items() for key in recipe.keys}
     total = sum(entry.nbytes for entry in shards.entries.values())
+
+    def add(key: str, tensor: Tensor) -> None:
+        module, dot, name = key.rpartition(".")
+        output.add(found.names.in_full(module) + dot + name, tensor)
+
     with (
         writing(folder, config, len(shards.files)) as output,
         tqdm(total=total, unit="B", unit_scale=True, desc="Converting") as progress,
@@ -78,12 +83,12 @@ def rewrite(
                 if layer := dequantized.get(key):
                     if key.endswith(f".{FORMATS[layer.format].codes}"):
                         weight = layer.dequantize(layer.fetch(shards), checkpoint.natural_dtype())
-                        output.add(f"{layer.name}.weight", weight)
+                        add(f"{layer.name}.weight", weight)
                 elif (name := layer_of_key.get(key)) is None:
-                    output.add(key, shards.read(key))
+                    add(key, shards.read(key))
                 elif key == recipes[name].keys[0]:  # its other tensors may lie in other shards
                     for part, tensor in _stored_form(recipes[name], format_name, contents, device).items():
-                        output.add(f"{name}.{part}", tensor)
+                        add(f"{name}.{part}", tensor)
                 progress.update(shards.entries[key].nbytes)
             output.write_shard()
         left_out = output.copy_companions(checkpoint.folder, shards.files)
@@ -111,8 +116,8 @@ def _contents(model: Any, checkpoint: Checkpoint, found: Survey, recipes: Mappin
     linears = [path for path, module in found.names.modules.items() if isinstance(module, nn.Linear)]
     head = model.get_output_embeddings()
     return Contents(
-        {name: recipe.group_size for name, recipe in recipes.items()},
-        [name for name in matrices if NUMBER.search(f"{name}.")],
+        {found.names.in_full(name): recipe.group_size for name, recipe in recipes.items()},
+        [found.names.in_full(name) for name in matrices if NUMBER.search(f"{name}.")],
         [path for path in linears if path not in packed],
         all(recipe.is_symmetric for recipe in recipes.values()),
         any(recipe.has_act_order for recipe in recipes.values()),

@@ -338,3 +338,11 @@ def test_a_folder_that_exists_is_filled_and_not_replaced(tmp_path, cli, monkeypa
     assert cli("convert", pair.packed, folder, "--device", "cpu")[0] == 0
     assert (folder.stat().st_ino, stat.S_IMODE(folder.stat().st_mode)) == (before.st_ino, 0o700)
     assert_is_twin(load_model(folder, device="cpu"), pair)
+
+
+def test_keys_get_the_base_models_prefix(tmp_path, convert):
+    """GPT-2's own file lacks it, and GPTQModel finds no layer without."""
+    source = make_pair(tmp_path, "awq", "gpt2").dense
+    expected = read_tensors(convert(source, "gptq"))
+    write_tensors(source, {key.removeprefix("transformer."): t for key, t in read_tensors(source).items()})
+    assert_same_tensors(read_tensors(convert(source, "gptq")), expected)
