@@ -209,12 +209,12 @@ def test_an_nvcc_that_fails_is_quoted():
 
 
 def test_versions():
-    assert version.full_version(ROCM, {}) == "0.1.0+rocm71"
-    assert version.full_version(CUDA, {}) == "0.1.0+cu128"
-    assert version.full_version(CUDA, {"PYPI_BUILD": "0"}) == "0.1.0+cu128"
-    assert version.full_version(CUDA, {"PYPI_BUILD": "1"}) == "0.1.0"
-    assert version.full_version(CUDA, {}, is_sdist=True) == "0.1.0"
-    assert version.full_version(None, {}) == "0.1.0+cpu"
+    assert version.full_version(ROCM, {}) == "0.2.0+rocm71"
+    assert version.full_version(CUDA, {}) == "0.2.0+cu128"
+    assert version.full_version(CUDA, {"PYPI_BUILD": "0"}) == "0.2.0+cu128"
+    assert version.full_version(CUDA, {"PYPI_BUILD": "1"}) == "0.2.0"
+    assert version.full_version(CUDA, {}, is_sdist=True) == "0.2.0"
+    assert version.full_version(None, {}) == "0.2.0+cpu"
 
 
 def test_each_source_but_the_shared_ones_is_compiled_into_one_extension():

@@ -35,7 +35,7 @@ OTHER_FUNCTIONS = [
 
 def test_runs_as_a_module(tmp_path):
     assert (
-        subprocess.check_output([sys.executable, "-m", "kernels_py", "--version"], cwd=tmp_path) == b"0.1.0\n"
+        subprocess.check_output([sys.executable, "-m", "kernels_py", "--version"], cwd=tmp_path) == b"0.2.0\n"
     )
 
 
