@@ -49,7 +49,7 @@ class GatedMlp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         children: dict[str, Any] = self._modules
         gate, up, act = children["gate_proj"], children["up_proj"], children["act_fn"]
-        if can_run_as_one((gate, up)) and is_silu(act) and not needs_gradient(x):
+        if can_run_as_one((gate, up), x) and is_silu(act, x) and not needs_gradient(x):
             inner = gated(gate.multiply(x))
         else:
             for group in self.groups:
@@ -75,9 +75,9 @@ class ScaledActivation(nn.Module):
         return y
 
 
-def is_silu(activation: nn.Module) -> bool:
+def is_silu(activation: nn.Module, x: Tensor) -> bool:
     """And nothing more, so that `gated` can stand in for its call."""
-    return type(activation) in _SILUS and is_unedited(activation, type(activation))
+    return type(activation) in _SILUS and is_unedited(activation, type(activation), x)
 
 
 def gated(both: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 
@@ -15,9 +15,16 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def is_unedited(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether a call runs `kind.forward` and nothing else."""
-    return type(module) is kind and "forward" not in module.__dict__ and not has_hooks(module)
+def is_unedited(module: nn.Module, kind: type[nn.Module], x: Tensor) -> bool:
+    """Whether a call on `x` runs `kind.forward` and nothing else."""
+    if type(module) is not kind or has_hooks(module):
+        return False
+    return "forward" not in module.__dict__ or (own_forward(module) is None and _is_idle(module._hf_hook, x))
+
+
+def _is_idle(hook: Any, x: Tensor) -> bool:
+    place = hook.execution_device
+    return not hook.offload and place in (None, x.device, x.device.index, str(x.device))
 
 
 def has_stock_forward(module: nn.Module) -> bool:
@@ -25,14 +32,17 @@ def has_stock_forward(module: nn.Module) -> bool:
     return type(module).forward.__module__.startswith("transformers.")
 
 
-def is_only_moved_by_accelerate(module: nn.Module) -> bool:
-    """For a module whose forward is wrapped, as a device map wraps them all."""
+def own_forward(module: nn.Module) -> Any:
+    """What has replaced its class's forward method, or None. A device map's hook does not count."""
     held = module.__dict__
-    return (
-        type(held.get("_hf_hook")).__name__ == "AlignDevicesHook"
-        and getattr(getattr(held["forward"], "func", None), "__module__", None) == "accelerate.hooks"
-        and getattr(held.get("_old_forward"), "__func__", None) is type(module).forward
-    )
+    forward = held.get("forward")
+    if (
+        type(held.get("_hf_hook")).__name__ != "AlignDevicesHook"
+        or getattr(getattr(forward, "func", None), "__module__", None) != "accelerate.hooks"
+    ):
+        return forward
+    inner = held["_old_forward"]
+    return None if getattr(inner, "__func__", None) is type(module).forward else inner
 
 
 def runs_foreign_code(model: nn.Module) -> bool:
@@ -43,8 +53,8 @@ def runs_foreign_code(model: nn.Module) -> bool:
     ]
     for module in model.modules():
         added += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        if "forward" in module.__dict__ and not is_only_moved_by_accelerate(module):
-            added.append(module.forward)
+        if (forward := own_forward(module)) is not None:
+            added.append(forward)
     return not all(_home_of(each).startswith(("kernels_py.", "transformers.", "peft.")) for each in added)
 
 

@@ -216,7 +216,7 @@ class PackedExperts(PackedModule):
         inner: Tensor
         if self._per_expert == 2:
             inner = self.act_fn(both)
-        elif is_silu(self.act_fn) and not needs_gradient(both):
+        elif is_silu(self.act_fn, both) and not needs_gradient(both):
             inner = gated(both)
         else:
             gate, up = both.chunk(2, -1)

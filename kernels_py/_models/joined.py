@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kernels_py._checkpoints.layer import blaming
 from kernels_py._layers.weights import Weights, can_join, join_columns, take_columns
-from kernels_py._models.edits import has_hooks, has_stock_forward, is_only_moved_by_accelerate
+from kernels_py._models.edits import has_hooks, has_stock_forward, own_forward
 from kernels_py._models.packed import Held, Origin, give
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class Siblings:
 def _leaves_input_alone(child: nn.Module | None, member: nn.Module) -> bool:
     """A write to an inference tensor, or through `.data`, leaves no trace to check for."""
     while child is not None and not has_hooks(child):
-        if "forward" in child.__dict__ and not is_only_moved_by_accelerate(child):
+        if "forward" in child.__dict__ and own_forward(child) is not None:
             return False
         if child is member:
             return True

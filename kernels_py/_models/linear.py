@@ -78,10 +78,10 @@ class PackedLinear(PackedModule, nn.Linear):
         return f"in_features={self.in_features}, out_features={self.out_features}, format={stored.format!r}"
 
 
-def can_run_as_one(layers: Sequence[Any]) -> bool:
+def can_run_as_one(layers: Sequence[Any], x: Tensor) -> bool:
     """Whether the first one's `multiply` can replace their calls, with no edit left out."""
     for layer in layers:
-        if not is_unedited(layer, PackedLinear):
+        if not is_unedited(layer, PackedLinear, x):
             return False
     siblings = layers[0].siblings
     return (

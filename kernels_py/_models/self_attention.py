@@ -11,7 +11,7 @@ from transformers import Cache
 from kernels_py._gradients import needs_gradient
 from kernels_py._models import attention
 from kernels_py._models.blocks import RMSNorm
-from kernels_py._models.edits import has_stock_forward, is_unedited
+from kernels_py._models.edits import has_stock_forward, is_unedited, own_forward
 from kernels_py._models.joined import Siblings, call_sharing
 from kernels_py._models.linear import can_run_as_one
 from kernels_py._ops.rotary import rotary_neox
@@ -35,18 +35,13 @@ def _add_table(
 
 def _may_change_the_angles(rotary: nn.Module, layers: Sequence[nn.Module]) -> bool:
     """Global hooks rule out the shorter way anyhow."""
-    if len(rotary._forward_hooks) > 1 or "forward" in rotary.__dict__ or not has_stock_forward(rotary):
+    if len(rotary._forward_hooks) > 1 or own_forward(rotary) or not has_stock_forward(rotary):
         return True
     for layer in layers:
-        inner: Any = layer._modules.get("self_attn")
-        if (
-            inner is None
-            or layer._forward_pre_hooks
-            or inner._forward_pre_hooks
-            or "forward" in layer.__dict__
-        ):
+        inner = layer._modules.get("self_attn")
+        if inner is None or layer._forward_pre_hooks or inner._forward_pre_hooks or own_forward(layer):
             return True
-        if getattr(inner.forward, "func", None) is not _forward:
+        if getattr(own_forward(inner), "func", None) is not _forward:
             return True
     return False
 
@@ -66,8 +61,8 @@ def _forward(module: Any, groups: Sequence[Siblings], *args: Any, **kwargs: Any)
         or module.training
         or torch.is_autocast_enabled(x.device.type)
         or (torch.is_grad_enabled() and needs_gradient(x, *module.parameters()))
-        or not can_run_as_one((children["q_proj"], children["k_proj"], children["v_proj"]))
-        or not all(is_unedited(norm, RMSNorm) for norm in norms)  # their outputs are rotated in place
+        or not can_run_as_one((children["q_proj"], children["k_proj"], children["v_proj"]), x)
+        or not all(is_unedited(norm, RMSNorm, x) for norm in norms)  # their outputs are rotated in place
         or not has_stock_forward(module)
     ):
         return call_sharing(module, groups, *args, **kwargs)

@@ -41,9 +41,17 @@ def count_columns(name: str, w: torch.Tensor, x: torch.Tensor) -> int:
     return w.shape[1]
 
 
+def _allows_fp16_accumulation() -> bool:
+    return bool(torch.backends.cuda.matmul.allow_fp16_accumulation)
+
+
+# torch.compile cannot trace it. This is torch.compiler.assume_constant_result, without importing the compiler.
+vars(_allows_fp16_accumulation)["_dynamo_marked_constant"] = True
+
+
 def _has_float32_results(x: torch.Tensor) -> bool:
     if x.dtype == torch.float16:
-        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+        return not _allows_fp16_accumulation()
     return torch.cuda.get_device_capability(x.device)[0] >= 8
 
 

@@ -17,11 +17,12 @@ from checkpoints import (
     assert_same_tensors,
     logits_of,
     make_pair,
+    ops_called,
     read_tensors,
     some_tokens,
 )
 from kernels_py import cuda_graphs, load_model
-from support import FP16, assert_same, relative_error
+from support import FP16, Recorder, assert_same, relative_error
 
 BLOCK = "model.layers.0"
 FUSED = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.q_norm", "self_attn.k_norm"]
@@ -307,3 +308,16 @@ def test_a_changed_bias_is_saved_though_its_file_was_wider(tmp_path):
     attention.v_proj.bias.data = torch.full([64], 5.0)
     assert_same(attention.v_proj(torch.zeros(128)), torch.full([64], 5.0))
     assert_same(model.state_dict()[f"{BLOCK}.self_attn.k_proj.bias"].clone(), torch.full([64], 3.0))
+
+
+def test_a_device_hook_with_nothing_to_move_keeps_the_block_fused(qwen3):
+    hooks, model = pytest.importorskip("accelerate.hooks"), load_model(qwen3.packed, device="cpu")
+
+    def calls():
+        with Recorder() as recorder:
+            logits_of(model)
+        return ops_called(recorder)
+
+    expected = calls()
+    hooks.attach_execution_device_hook(model, "cpu")
+    assert calls() == expected

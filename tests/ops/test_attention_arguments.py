@@ -117,7 +117,9 @@ def plain_call(device):
 
 def copy_call(device):
     names = "keys", "values", "keys_out", "values_out"
-    return copy_kv, {name: torch.rand(1, 2, 3, 8, device=device).half() for name in names}
+    return lambda **tensors: copy_kv(*tensors.values()), {
+        name: torch.rand(1, 2, 3, 8, device=device).half() for name in names
+    }
 
 
 each_call = pytest.mark.parametrize("make", [ring_call, plain_call, copy_call])
