@@ -11,6 +11,7 @@ MAX_JSON_DEPTH = 64  # transformers copies a config recursively
 MAX_COUNTS = {
     re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth"): 1024,
     re.compile(r"(moe_)?(n|num)_(\w+_)?experts"): 1 << 16,
+    re.compile("num_labels"): 1 << 18,
 }
 
 

@@ -20,12 +20,13 @@ class Patterns:
     """Compiles those of one config."""
 
     def __init__(self) -> None:
-        self._seconds_left = MAX_SLOW_SECONDS
+        self._seconds_left, self._repeats = MAX_SLOW_SECONDS, 0
 
     def compile(self, text: str) -> Pattern:
         # The regex module unrolls counted repeats as it compiles.
         counts = (max(1, int(count[:9])) for count in re.findall(r"\{(\d+)", text))
-        if len(text) > MAX_LENGTH or math.prod(counts) > MAX_REPEATS:
+        self._repeats += math.prod(counts) - 1
+        if len(text) > MAX_LENGTH or self._repeats > MAX_REPEATS:
             raise _refusal(text, f"exceeds the limit of {MAX_LENGTH} characters or repeats")
         try:
             if not re.search("[({]", text) and len(re.findall("[*+?]", text)) <= 2:

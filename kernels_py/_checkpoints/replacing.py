@@ -1,4 +1,4 @@
-"""Saves into a folder that may hold a checkpoint. At every moment, the old or the new one loads whole."""
+"""Saves into a folder that may hold a checkpoint. Wherever it stops, no weight is lost or misread."""
 
 import contextlib
 import json
@@ -12,10 +12,18 @@ from pathlib import Path
 
 from kernels_py._checkpoints.documents import read_json
 from kernels_py._checkpoints.output import SCRATCH_PREFIX
-from kernels_py._checkpoints.scheme import SIDE_FILES, find_scheme
+from kernels_py._checkpoints.scheme import CONFIG_KEYS, SIDE_FILES, find_scheme
 
 # What follows the stem, such as "model" or "model.fp16", in the name of a weights file.
 _ENDING = r"(-\d{5}-of-\d{5}(-[0-9a-f]{8})?)?\.safetensors"
+_WITHOUT_MEANING = {
+    "transformers_version",
+    "dtype",
+    "torch_dtype",
+    "use_cache",
+    "_name_or_path",
+    *CONFIG_KEYS,
+}
 
 
 @contextlib.contextmanager
@@ -32,11 +40,44 @@ def replacing(folder: Path) -> Iterator[Path]:
             _settle(file, folder / file.relative_to(staged))
         weights = list(staged.glob("*.safetensors"))
         index = next(staged.glob("*.safetensors.index*.json"), None)
-        if weights:
-            _replace_weights(weights, index, folder)
-        for file in set(files) - {*weights, index}:
-            (target := folder / file.relative_to(staged)).parent.mkdir(exist_ok=True)
+        config, pending = folder / "config.json", folder / "config.json.new"
+        others = {file: folder / file.relative_to(staged) for file in set(files) - {*weights, index}}
+        # Two renames are not one. While weights and config would not belong together, nothing loads.
+        if (
+            is_another_model := config in others.values()
+            and config.exists()
+            and not _is_alike(staged, folder)
+        ):
+            (staged / config.name).replace(pending)
+            del others[staged / config.name]
+            config.replace(folder / "config.json.old")
+        stale = _replace_weights(weights, index, folder) if weights else []
+        for file, target in others.items():
+            target.parent.mkdir(exist_ok=True)
             file.replace(target)
+        if is_another_model:
+            pending.replace(config)
+            stale.append(folder / "config.json.old")
+        for file in stale:
+            file.unlink()
+
+
+def _is_alike(staged: Path, folder: Path) -> bool:
+    """Whether the old config gives the new weights the meaning that the new one does."""
+    new = read_json(staged / "config.json")
+    try:
+        old = read_json(folder / "config.json")
+        scheme = find_scheme(old, folder)
+    except ValueError:
+        return False
+    return scheme is not None and scheme.config == new["quantization_config"] and _agree(old, new)
+
+
+def _agree(old: object, new: object) -> bool:
+    """transformers adds its defaults as it saves."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(_agree(old[key], new[key]) for key in (old.keys() & new.keys()) - _WITHOUT_MEANING)
+    return old == new or old is None
 
 
 def _settle(file: Path, old: Path) -> None:
@@ -60,8 +101,8 @@ def _overrule_side_files(staged: Path, folder: Path) -> None:
             (staged / name).write_text(json.dumps(config["quantization_config"], indent=2) + "\n")
 
 
-def _replace_weights(weights: list[Path], index: Path | None, folder: Path) -> None:
-    """Readers take the single file if there is one, and otherwise the index. One rename switches either."""
+def _replace_weights(weights: list[Path], index: Path | None, folder: Path) -> list[Path]:
+    """Returns the old files. Readers take a single file before an index, and one rename switches either."""
     stem = re.sub(f"{_ENDING}$", "", weights[0].name)
     model, dot, variant = stem.partition(".")
     single, index_name = folder / f"{stem}.safetensors", f"{model}.safetensors.index{dot}{variant}.json"
@@ -71,9 +112,8 @@ def _replace_weights(weights: list[Path], index: Path | None, folder: Path) -> N
         current = {single.name}
     else:
         current = _replace_shards(weights, index, single)
-    for file in folder.iterdir():
-        if re.fullmatch(re.escape(stem) + _ENDING, file.name) and file.name not in current:
-            file.unlink()
+    ours = (file for file in folder.iterdir() if re.fullmatch(re.escape(stem) + _ENDING, file.name))
+    return [file for file in ours if file.name not in current]
 
 
 def _replace_shards(shards: list[Path], index: Path, single: Path) -> set[str]:

@@ -15,8 +15,15 @@ SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 OTHER_WEIGHTS = ("adapter_*", "consolidated*")  # beside a model's own, in some repositories
 # The same model once more, for other programs. These match a path from the checkpoint's folder.
 WEIGHT_COPIES = (
-    *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "consolidated*", "original/*"),
-    *("*.gguf", "*.onnx", "*.onnx_data", "*.tflite", "onnx/*", "coreml/*", "openvino/*"),
+    *(
+        "pytorch_model.bin*",
+        "pytorch_model-*-of-*.bin",
+        "tf_model*.h5*",
+        "flax_model*.msgpack*",
+        "rust_model.ot",
+    ),
+    *("consolidated.safetensors*", "consolidated-*-of-*", "consolidated.*.pth", "original/consolidated*"),
+    *("model.onnx*", "onnx/*", "coreml/*", "openvino/*", "*.tflite"),
 )
 
 _DTYPES = {

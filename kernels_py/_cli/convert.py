@@ -46,6 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(
             "It is rounded symmetrically, which every GPTQ reader takes. --format gptq_v2 is more accurate."
         )
+    elif arguments.format == "gptq" and not report.is_symmetric:
+        print("It keeps the input's zero points. GPTQModel reads those only from --format gptq_v2.")
     return 0
 
 

@@ -1,6 +1,7 @@
 """A quantized replacement for nn.Linear."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from kernels_py._arguments import FLOAT_DTYPES, expect_matrix_size, reject
 from kernels_py._gradients import needs_gradient
 from kernels_py._layers.layouts import STORAGES
 from kernels_py._layers.storage import Bits, GroupSize, Storage
-from kernels_py._layers.watched import unwatched, watched
+from kernels_py._layers.watched import is_watched_by, unwatched, watched
 from kernels_py._layers.weights import Weights
 
 Layer = TypeVar("Layer", bound="QuantLinear")
@@ -60,6 +61,7 @@ class QuantLinear(nn.Module):
         self.in_features, self.out_features = in_features, out_features
         self.layout, self.group_size = layout, self._storage.group_size
         self._is_captured = False  # whether a CUDA graph may hold the buffers' addresses
+        self._revisions: Counter[str] = Counter()
         blank = self._storage.blank(device)
         self._weight_names = tuple(blank)
         for name, tensor in blank.items():
@@ -232,7 +234,8 @@ class QuantLinear(nn.Module):
         destination.update({prefix + name: tensor for name, tensor in self._storage.restored(self).items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._storage.replaced_names:
-            destination[prefix + name] = watched(destination[prefix + name], self, name)
+            is_a_copy = self._buffers[name] is None
+            destination[prefix + name] = watched(destination[prefix + name], self, name, is_a_copy=is_a_copy)
 
     def _load_from_state_dict(
         self,
@@ -248,6 +251,9 @@ class QuantLinear(nn.Module):
         # A hook may yet rename some other key to one of ours.
         if incoming.keys().isdisjoint(self._weight_names) and not self._load_state_dict_pre_hooks:
             return super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+        self._revisions.update(
+            name for name in incoming if not is_watched_by(state_dict[prefix + name], self)
+        )
         has_tables = any(self._buffers[name] is not None for name in self._storage.derived_names)
         if local_metadata.get("assign_to_params_buffers") or not (has_tables or self._is_captured):
             self._is_captured = False

@@ -1,26 +1,44 @@
 """Tensors that tell their owner when they are written to, because it computes with another form of them."""
 
+import contextlib
 import copy
 import weakref
-from typing import Any, NamedTuple, Protocol
+from collections import Counter
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+_REBINDING = (Tensor.data.__set__, Tensor.set_)  # type: ignore[attr-defined]
+
 
 class Owner(Protocol):
+    _revisions: Counter[str]  # how often each tensor has changed
+
     def _after_write(self, name: str, tensor: Tensor) -> None: ...
 
 
-class _Watch(NamedTuple):
-    owner: "weakref.ref[Owner]"
-    name: str
-    whole: Tensor
+class _Watch:
+    def __init__(self, owner: Owner, name: str, whole: Tensor, is_a_copy: bool) -> None:
+        self.owner, self.name, self.whole = weakref.ref(owner), name, whole
+        self._revision = owner._revisions[name] if is_a_copy else None
+
+    def report(self) -> None:
+        if (owner := self.owner()) is None:
+            return
+        if self._revision not in (None, owner._revisions[self.name]):  # it would undo that change
+            raise RuntimeError(f"{self.name} has changed since this state dict was taken; write to a new one")
+        try:
+            owner._after_write(self.name, self.whole)
+        finally:
+            owner._revisions[self.name] += 1
+            if self._revision is not None:
+                self._revision = owner._revisions[self.name]
 
 
 class Watched(Tensor):
-    """Its views and its `.data` are watched too. Copies and pickles are plain tensors."""
+    """Its views and its `.data` are watched too. Clones and pickles are plain tensors."""
 
     _watch: _Watch
 
@@ -29,19 +47,23 @@ class Watched(Tensor):
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Watched)]
         with torch._C.DisableTorchFunctionSubclass():
             versions = [each._version for each in given]
-            if func == Tensor.data.__set__ and isinstance(args[0], Watched):  # type: ignore[attr-defined]
+            if func in _REBINDING and isinstance(args[0], Watched):
                 func = Tensor.copy_  # new memory would not be watched
-            result = func(*args, **kwargs or {})
+            # A view of another dtype that is made in inference mode does not count its writes.
+            with torch.inference_mode(False) if func is Tensor.view else contextlib.nullcontext():
+                result = func(*args, **kwargs or {})
             is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
             for each, version in zip(given, versions, strict=True):
-                owner, name, whole = each._watch
-                if (is_collective or each._version != version) and (alive := owner()) is not None:
-                    alive._after_write(name, whole)
+                if is_collective or each._version != version:
+                    each._watch.report()
             if isinstance(result, Tensor | tuple | list):
                 return tree_map(lambda leaf: _watched_if_shared(leaf, given), result)
         if func in (Tensor.numpy, Tensor.__array__):
             result.flags.writeable = result.flags.owndata
         return result
+
+    def __copy__(self) -> Tensor:
+        return self.detach()
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         plain: Tensor = unwatched(self)
@@ -54,12 +76,16 @@ class Watched(Tensor):
         return repr(unwatched(self))
 
 
-def watched(tensor: Tensor, owner: Owner, name: str) -> Tensor:
-    if isinstance(tensor, Watched) and tensor._watch.owner() is owner:
+def watched(tensor: Tensor, owner: Owner, name: str, *, is_a_copy: bool = False) -> Tensor:
+    if is_watched_by(tensor, owner):
         return tensor
     with torch.inference_mode(False):  # inference tensors do not count their writes
         whole = tensor.clone() if tensor.is_inference() else unwatched(tensor)
-    return _with_watch(whole, _Watch(weakref.ref(owner), name, whole))
+    return _with_watch(whole, _Watch(owner, name, whole, is_a_copy))
+
+
+def is_watched_by(value: Any, owner: Owner) -> bool:
+    return isinstance(value, Watched) and value._watch.owner() is owner
 
 
 def unwatched(value: Any) -> Any:

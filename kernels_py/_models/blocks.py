@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from kernels_py._gradients import needs_gradient
-from kernels_py._models.edits import is_unedited
+from kernels_py._models.edits import is_patched, is_unedited
 from kernels_py._models.joined import Siblings
 from kernels_py._models.linear import can_run_as_one
 from kernels_py._ops.activation import silu_and_mul
@@ -20,11 +20,17 @@ _SILUS = (nn.SiLU, type(ACT2FN["silu"]))
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, weight: nn.Parameter, eps: float) -> None:
+    def __init__(self, original: nn.Module) -> None:
         super().__init__()
-        self.weight, self.variance_epsilon = weight, eps
+        self.weight, self.variance_epsilon = (
+            original.get_parameter("weight"),
+            vars(original)["variance_epsilon"],
+        )
+        self._stands_for = type(original)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if is_patched(self._stands_for):
+            return cast(Tensor, self._stands_for.forward(self, hidden_states))
         x, weight = hidden_states, self.weight
         if x.dtype != weight.dtype or x.dtype == torch.float64 or needs_gradient(x, weight):
             return weight * nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.variance_epsilon).to(
@@ -45,8 +51,11 @@ class GatedMlp(nn.Module):
             if not name.startswith("_"):
                 setattr(self, name, value)
         self.groups: Sequence[Siblings] = ()
+        self._stands_for = type(original)
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_patched(self._stands_for):
+            return cast(Tensor, self._stands_for.forward(self, x))
         children: dict[str, Any] = self._modules
         gate, up, act = children["gate_proj"], children["up_proj"], children["act_fn"]
         if can_run_as_one((gate, up), x) and is_silu(act, x) and not needs_gradient(x):
@@ -89,7 +98,7 @@ def gated(both: Tensor) -> Tensor:
 def stand_in_for(module: nn.Module) -> nn.Module | None:
     """Many models repeat Llama's two modules word for word, and a look-alike may differ in any detail."""
     if _runs_as(module, LlamaRMSNorm) and module.get_parameter("weight").dim() == 1:
-        return RMSNorm(module.get_parameter("weight"), vars(module)["variance_epsilon"])
+        return RMSNorm(module)
     if _runs_as(module, LlamaMLP) and type(module.get_submodule("act_fn")) in _SILUS:
         return GatedMlp(module)
     return None

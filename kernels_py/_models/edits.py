@@ -17,7 +17,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_unedited(module: nn.Module, kind: type[nn.Module], x: Tensor) -> bool:
     """Whether a call on `x` runs `kind.forward` and nothing else."""
-    if type(module) is not kind or has_hooks(module):
+    if type(module) is not kind or has_hooks(module) or is_patched(kind):
         return False
     return "forward" not in module.__dict__ or (own_forward(module) is None and _is_idle(module._hf_hook, x))
 
@@ -27,9 +27,14 @@ def _is_idle(hook: Any, x: Tensor) -> bool:
     return not hook.offload and place in (None, x.device, x.device.index, str(x.device))
 
 
+def is_patched(kind: type[nn.Module]) -> bool:
+    home = home_of(kind.forward)
+    return home != kind.__module__ and not home.startswith("transformers.")
+
+
 def has_stock_forward(module: nn.Module) -> bool:
     """Whether its class runs transformers' code, and not a checkpoint's own or a patch."""
-    return type(module).forward.__module__.startswith("transformers.")
+    return home_of(type(module).forward).startswith("transformers.")
 
 
 def own_forward(module: nn.Module) -> Any:
@@ -55,9 +60,9 @@ def runs_foreign_code(model: nn.Module) -> bool:
         added += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         if (forward := own_forward(module)) is not None:
             added.append(forward)
-    return not all(_home_of(each).startswith(("kernels_py.", "transformers.", "peft.")) for each in added)
+    return not all(home_of(each).startswith(("kernels_py.", "transformers.", "peft.")) for each in added)
 
 
-def _home_of(function: Any) -> str:
+def home_of(function: Any) -> str:
     """By its globals, since functools.wraps copies `__module__`."""
     return str(getattr(getattr(function, "func", function), "__globals__", {}).get("__name__"))

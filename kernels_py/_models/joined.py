@@ -77,9 +77,14 @@ class Siblings:
     def open(self, parent: nn.Module, trusts_parent: bool) -> None:
         """Until `close`, they share. `trusts_parent` says that its own code leaves their input alone."""
         self._trusts_parent = trusts_parent
-        self._may_share = self.are_joined and all(
-            _leaves_input_alone(parent._modules.get(name), member)
-            for name, member in zip(self._names, self.members, strict=True)
+        is_hooked = any(child is not None and has_hooks(child) for child in parent._modules.values())
+        self._may_share = (
+            self.are_joined
+            and not is_hooked
+            and all(
+                _leaves_input_alone(parent._modules.get(name), member)
+                for name, member in zip(self._names, self.members, strict=True)
+            )
         )
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """What the modules that stand for a checkpoint's packed layers share."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -112,6 +113,7 @@ class PackedModule(nn.Module):
         # Gets the device and the dtype that the module is given, even while it is empty.
         self.register_buffer("anchor", torch.empty(1, dtype=dtype), persistent=False)
         self._is_hf_initialized = True
+        self._revisions: Counter[str] = Counter()
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -129,7 +131,7 @@ class PackedModule(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for infix, origin in self.origins.items() if self.is_filled else ():
             for name, tensor in origin.write(self.holder.weights_of(origin)).items():
-                destination[prefix + infix + name] = watched(tensor, self, infix + name)
+                destination[prefix + infix + name] = watched(tensor, self, infix + name, is_a_copy=True)
 
     def _after_write(self, name: str, tensor: Tensor) -> None:
         give(self.holder, self.changes_in({name: tensor}, ""), self.activation_dtype)
@@ -148,8 +150,9 @@ class PackedModule(nn.Module):
             for name, tensor in incoming.items():
                 if (wanted := present[name].shape) != tensor.shape:
                     raise RuntimeError(f"{keys[name]} has the shape {list(tensor.shape)}, not {list(wanted)}")
-            if not all(tensor.equal(present[name]) for name, tensor in incoming.items()):
+            if changed := [name for name, tensor in incoming.items() if not tensor.equal(present[name])]:
                 changes[origin] = present | incoming
+                self._revisions.update(infix + name for name in changed)
         return changes
 
     def _load_from_state_dict(

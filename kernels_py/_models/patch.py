@@ -14,6 +14,7 @@ from transformers.utils.hub import cached_file
 from kernels_py._checkpoints.documents import expect_within_limits, too_deep
 from kernels_py._checkpoints.formats import CODE_NAMES
 from kernels_py._checkpoints.scheme import METHODS, SIDE_FILES, find_scheme
+from kernels_py._checkpoints.shards import Shards, find_files
 from kernels_py._models.adapters import expect_whole_adapter
 from kernels_py._models.quantizer import PackedConfig, PackedQuantizer, displaced
 
@@ -69,11 +70,21 @@ def _get_config_dict(original: Any, pretrained_model_name_or_path: Any, **kwargs
     scheme = None
     # A config that is not ours is transformers' business. If the weights are packed, they are refused later.
     with contextlib.suppress(ValueError):
-        scheme = find_scheme(config, _folder_of_side_files(name, options))
+        folder = _folder_of_side_files(name, options)
+        if folder is None or config.get("quantization_config") or not _is_dense(folder):
+            scheme = find_scheme(config, folder)
     if scheme:
         expect_within_limits(config, f"the config of {name}")
         config["quantization_config"] = scheme.config
     return config, unused
+
+
+def _is_dense(folder: Path) -> bool:
+    """A side file may be left from an earlier checkpoint. The hub's weights may not have come yet."""
+    try:
+        return CODE_NAMES.isdisjoint(key.rpartition(".")[2] for key in Shards(find_files(folder)).entries)
+    except FileNotFoundError:
+        return False
 
 
 def _folder_of_side_files(name: Any, options: dict[str, Any]) -> Path | None:

@@ -8,7 +8,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from kernels_py._checkpoints.checkpoint import Checkpoint
-from kernels_py._checkpoints.formats import FORMATS, SYMMETRIC_ZEROS, specs_of
+from kernels_py._checkpoints.formats import FORMATS, specs_of
 from kernels_py._checkpoints.layer import StoredLayer, blaming, for_activations
 from kernels_py._convert import pack, unpack
 from kernels_py._formats.act_order import groups_in_order
@@ -19,6 +19,8 @@ from kernels_py._models.survey import NUMBER, Survey
 from kernels_py._quantize import MAX_CODE, quantize, quantize_symmetric
 
 GROUP_SIZES = (128, 64, 32)  # rounding takes the first that suits every layer that any of them suits
+_FINEST_SCALE = 2.0**-21  # below it, float16's own steps add more than an eighth to the rounding error
+_SMALLEST_MATRIX = 32  # a convolution's taps are fewer
 # Routers are tiny, and a small error changes their choice. Mamba reads its dt_proj's weight itself.
 _LEFT_DENSE = {"gate", "router", "shared_expert_gate", "dt_proj"}
 
@@ -59,7 +61,8 @@ def repacking(checkpoint: Checkpoint, found: Survey, format_name: str) -> dict[s
             if not is_regular and not format_name.startswith("gptq"):
                 raise ValueError("it has act-order or a short last group, which only gptq and gptq_v2 hold")
             specs_of(format_name, weights.k, weights.n, weights.group_size)
-            if format_name == "gptq" and _has_a_zero_point_of_0(weights):
+            zeros = _zero_points(weights) if layout == "gptq" else None
+            if format_name == "gptq" and zeros is not None and not zeros.all():
                 raise ValueError("it has a zero point of 0, which readers of gptq differ on; use gptq_v2")
         codes = FORMATS[layer.format].codes
         names = [codes, *(name for name in layer.entries if name not in (codes, "bias"))]
@@ -70,7 +73,7 @@ def repacking(checkpoint: Checkpoint, found: Survey, format_name: str) -> dict[s
             [f"{layer.name}.{name}" for name in names],
             rule.group_size,
             partial(make, layer),
-            weights.layout == "gptq" and bool((weights.tensors["qzeros"] == SYMMETRIC_ZEROS).all()),
+            zeros is not None and bool((zeros == 8).all()),
             g_idx is not None and not g_idx.equal(groups_in_order(weights.k, weights.group_size, "cpu")),
         )
     return recipes
@@ -86,13 +89,12 @@ def _with_float16_scales(weights: Weights) -> Weights:
     raise ValueError("its scales do not fit float16; only compressed-tensors holds them in bfloat16")
 
 
-def _has_a_zero_point_of_0(weights: Weights) -> bool:
-    if weights.layout == "gptq":  # which stores it as 15
-        return bool((unpack_nibbles(weights.tensors["qzeros"]) == MAX_CODE).any())
-    if weights.layout == "gemm":  # its codes need not be read
-        return not unpack_nibbles(weights.tensors["qzeros"]).all()
+def _zero_points(weights: Weights) -> torch.Tensor:
+    """In any order. Only the padded layouts need their codes read for it."""
+    if weights.layout in ("gemm", "gptq"):
+        return (unpack_nibbles(weights.tensors["qzeros"]) + (weights.layout == "gptq")) & MAX_CODE
     packed = (weights.tensors[name] for name in ("qweight", "scales", "qzeros"))
-    return not unpack(*packed, layout=weights.layout, group_size=weights.group_size).zeros.all()
+    return unpack(*packed, layout=weights.layout, group_size=weights.group_size).zeros
 
 
 def rounding(
@@ -119,6 +121,10 @@ def rounding(
         keeps_dtype = format_name == "compressed-tensors" and weight.dtype == torch.bfloat16
         with blaming(name):
             values = round_(weight, size, scale_dtype=torch.bfloat16 if keeps_dtype else torch.float16)
+            if values.scales.dtype == torch.float16 and values.scales.max() < _FINEST_SCALE and weight.any():
+                raise ValueError(
+                    "its weights are too small for float16 scales; compressed-tensors has bfloat16 ones"
+                )
             tensors, rows = pack(*values, layout=layout)._asdict(), k // len(values.scales)
         if layout == "gptq":
             tensors["g_idx"] = groups_in_order(k, rows, device)
@@ -148,8 +154,11 @@ def _dense_layers(
         if place and place.kind is not Kind.DEQUANTIZED and id(found.names.modules[place.path]) in inside:
             places[name] = place
     for key, entry in checkpoint.shards.entries.items():
-        if len(entry.shape) == 3 and "experts" in f"{key} {found.dense[key]}":
-            refused[key] = "its experts are stored as one tensor"
+        is_a_layers = len(entry.shape) == 2 and key.endswith(".weight")
+        is_large = len(entry.shape) >= 2 and min(entry.shape[-2:]) >= _SMALLEST_MATRIX
+        if is_large and not is_a_layers and NUMBER.search(key) and key not in found.unused:
+            is_stack = len(entry.shape) == 3 or "experts" in key
+            refused[key] = "its experts are stored as one tensor" if is_stack else "it is no linear layer's"
     return places, refused
 
 

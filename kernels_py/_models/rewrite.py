@@ -24,6 +24,7 @@ class Report(NamedTuple):
     group_sizes: list[int]
     left_dense: dict[str, str]  # name to reason
     left_out: list[str]  # files
+    is_symmetric: bool
     nbytes: int
 
 
@@ -92,7 +93,7 @@ def rewrite(
                 progress.update(shards.entries[key].nbytes)
             output.write_shard()
         left_out = output.copy_companions(checkpoint.folder, shards.files)
-    return Report(len(recipes), sizes, refused, left_out, output.nbytes)
+    return Report(len(recipes), sizes, refused, left_out, contents.is_symmetric, output.nbytes)
 
 
 def _stored_form(

@@ -1,6 +1,7 @@
 """A shorter way through the Llama family's attention modules, with the rotary embedding in one kernel."""
 
 import functools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers import Cache
 from kernels_py._gradients import needs_gradient
 from kernels_py._models import attention
 from kernels_py._models.blocks import RMSNorm
-from kernels_py._models.edits import has_stock_forward, is_unedited, own_forward
+from kernels_py._models.edits import has_stock_forward, home_of, is_patched, is_unedited, own_forward
 from kernels_py._models.joined import Siblings, call_sharing
 from kernels_py._models.linear import can_run_as_one
 from kernels_py._ops.rotary import rotary_neox
@@ -20,12 +21,11 @@ from kernels_py._ops.rotary import rotary_neox
 _FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 # The kernel's form of the angles rides on transformers' cosines, and is lost if those move to another card.
 _TABLE = "awq_kernels_table"
+_STOCK = ("transformers.", "kernels.")  # the latter package wraps transformers' functions in modules
 
 
-def _add_table(
-    layers: Sequence[nn.Module], module: nn.Module, inputs: tuple[Tensor, ...], pair: tuple[Tensor, Tensor]
-) -> None:
-    if torch.compiler.is_compiling() or not inputs or _may_change_the_angles(module, layers):
+def _add_table(base: Any, module: nn.Module, inputs: tuple[Tensor, ...], pair: tuple[Tensor, Tensor]) -> None:
+    if torch.compiler.is_compiling() or not inputs or _may_rotate_otherwise(base, module):
         return
     batch, length, size = pair[0].shape
     table = torch.cat([each[..., : size // 2] for each in pair], -1).flatten(0, 1)
@@ -33,11 +33,14 @@ def _add_table(
     setattr(pair[0], _TABLE, (rows.expand(len(inputs[0]), length).contiguous(), table, pair[1]))
 
 
-def _may_change_the_angles(rotary: nn.Module, layers: Sequence[nn.Module]) -> bool:
+def _may_rotate_otherwise(base: Any, rotary: nn.Module) -> bool:
     """Global hooks rule out the shorter way anyhow."""
     if len(rotary._forward_hooks) > 1 or own_forward(rotary) or not has_stock_forward(rotary):
         return True
-    for layer in layers:
+    rotate = sys.modules[type(base).__module__].apply_rotary_pos_emb
+    if base.rotary_emb is not rotary or not home_of(getattr(rotate, "forward", rotate)).startswith(_STOCK):
+        return True
+    for layer in base.layers:
         inner = layer._modules.get("self_attn")
         if inner is None or layer._forward_pre_hooks or inner._forward_pre_hooks or own_forward(layer):
             return True
@@ -62,7 +65,9 @@ def _forward(module: Any, groups: Sequence[Siblings], *args: Any, **kwargs: Any)
         or torch.is_autocast_enabled(x.device.type)
         or (torch.is_grad_enabled() and needs_gradient(x, *module.parameters()))
         or not can_run_as_one((children["q_proj"], children["k_proj"], children["v_proj"]), x)
-        or not all(is_unedited(norm, RMSNorm, x) for norm in norms)  # their outputs are rotated in place
+        or not all(
+            is_unedited(norm, RMSNorm, x) and not is_patched(norm._stands_for) for norm in norms
+        )  # their outputs are rotated in place
         or not has_stock_forward(module)
     ):
         return call_sharing(module, groups, *args, **kwargs)
@@ -88,7 +93,7 @@ def install(model: Any, groups: Mapping[nn.Module, Sequence[Siblings]]) -> None:
     family = model.config.model_type
     if family not in _FAMILIES or type(model).__module__ != f"transformers.models.{family}.modeling_{family}":
         return
-    model.base_model.rotary_emb.register_forward_hook(functools.partial(_add_table, model.base_model.layers))
+    model.base_model.rotary_emb.register_forward_hook(functools.partial(_add_table, model.base_model))
     for layer in model.base_model.layers:
         layer.self_attn.forward = functools.partial(
             _forward, layer.self_attn, groups.get(layer.self_attn, ())

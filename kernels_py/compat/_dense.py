@@ -45,7 +45,7 @@ def _allows_fp16_accumulation() -> bool:
     return bool(torch.backends.cuda.matmul.allow_fp16_accumulation)
 
 
-# torch.compile cannot trace it. This is torch.compiler.assume_constant_result, without importing the compiler.
+# It cannot be traced. This is torch.compiler.assume_constant_result, without importing the compiler.
 vars(_allows_fp16_accumulation)["_dynamo_marked_constant"] = True
 
 

@@ -14,6 +14,7 @@ from checkpoints import (
     SHAPE,
     assert_is_twin,
     assert_same_tensors,
+    awq,
     edit_config,
     gptq,
     make_pair,
@@ -295,6 +296,7 @@ def test_gptq_from_a_dense_model_is_symmetric_even_with_outliers(tmp_path, conve
 def test_adapters_other_weights_and_subfolders_come_along(tmp_path, convert):
     source = make_pair(tmp_path).packed
     kept = ["adapter_config.json", "adapter_model.safetensors", "value_head.bin", "mm_projector.safetensors"]
+    kept += ["pytorch_model_value_head.bin", "speech_tokenizer.onnx", "original/tokenizer.model"]
     kept += ["additional_chat_templates/tools.jinja", "2_Dense/model.safetensors", "2_Dense/config.json"]
     for name in *kept, "consolidated.safetensors", "onnx/model.onnx", ".git/HEAD":
         (source / name).parent.mkdir(exist_ok=True)
@@ -346,3 +348,23 @@ def test_keys_get_the_base_models_prefix(tmp_path, convert):
     expected = read_tensors(convert(source, "gptq"))
     write_tensors(source, {key.removeprefix("transformer."): t for key, t in read_tensors(source).items()})
     assert_same_tensors(read_tensors(convert(source, "gptq")), expected)
+
+
+def test_gptq_is_labelled_by_its_zero_points(tmp_path, convert):
+    source = make_pair(tmp_path, "awq_symmetric").packed
+    assert read_config(convert(source, "gptq"))["quantization_config"]["sym"] is True
+    assert "gptq_v2" not in convert.out
+    write_tensors(source, {k: t + 1 if k.endswith("qzeros") else t for k, t in read_tensors(source).items()})
+    edit_config(source, quantization_config=awq("gemm"))
+    assert read_config(convert(source, "gptq"))["quantization_config"]["sym"] is False
+    assert "GPTQModel reads those only from --format gptq_v2" in convert.out
+
+
+def test_dense_weights_that_float16_scales_cannot_resolve(tmp_path, convert, refusal):
+    source, key = make_pair(tmp_path).dense, "model.layers.1.mlp.up_proj.weight"
+    tensors = {key: tensor.bfloat16() for key, tensor in read_tensors(source).items()}
+    write_tensors(source, tensors | {key: tensors[key] * 2.0**-22})
+    assert "up_proj: its weights are too small for float16 scales" in refusal(source)
+    convert(source, "compressed-tensors")
+    write_tensors(source, tensors | {key: tensors[key] * 0})
+    convert(source, "awq")

@@ -165,6 +165,11 @@ def test_keys_that_cannot_be_honoured_are_refused(tmp_path, refusal, changes, me
 HOSTILE = {
     "layers": ('"num_hidden_layers": 1000000', "sets num_hidden_layers to 1000000, beyond the limit of 1024"),
     "inner layers": ('"vision_config": {"depth": 1000000000}', "sets depth to 1000000000, beyond the limit"),
+    "labels": ('"num_labels": 1000000000', "beyond the limit of 262144"),
+    "many repeats": (
+        '"quantization_config": ' + json.dumps(gptq(dynamic={f"-:(a{{60000}}){i}": {} for i in range(2000)})),
+        "exceeds the limit of 65536",
+    ),
     "experts": ('"num_local_experts": 1000000', "beyond the limit of 65536"),
     "nesting": (f'"notes": {"[" * 500}{"]" * 500}', "nested deeper than the limit of 64 levels"),
     "deeper nesting": (

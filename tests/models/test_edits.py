@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import sys
 
 import pytest
 import torch
@@ -159,11 +160,26 @@ def test_a_rearranged_block(qwen3, device, edit):
     assert_edit_has_its_effect(load_model(qwen3.packed, device=device), qwen3.twin(device), edit)
 
 
-def test_a_patched_attention_class_runs(qwen3, monkeypatch):
+@pytest.mark.parametrize(
+    "path", ["self_attn", "self_attn.q_norm", "mlp", "mlp.act_fn", "apply_rotary_pos_emb"]
+)
+def test_a_patch_to_transformers_code_runs(qwen3, monkeypatch, path):
     model, twin = load_model(qwen3.packed, device="cpu"), qwen3.twin()
-    kind = type(twin.model.layers[0].self_attn)
-    forward = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: (-forward(*args, **kwargs)[0], None))
+    before, block = logits_of(twin), twin.model.layers[0]
+    is_function = path == "apply_rotary_pos_emb"
+    owner, name = (
+        (sys.modules[type(block).__module__], path)
+        if is_function
+        else (type(block.get_submodule(path)), "forward")
+    )
+    original = getattr(owner, name)
+
+    def negated(*args, **kwargs):
+        y = original(*args, **kwargs)
+        return (-y[0], y[1]) if isinstance(y, tuple) else -y
+
+    monkeypatch.setattr(owner, name, functools.wraps(original, updated=())(negated))
+    assert relative_error(before, logits_of(twin)) > 0.1
     assert relative_error(logits_of(model), logits_of(twin)) < LOGIT_ERRORS[FP16]
 
 
@@ -321,3 +337,44 @@ def test_a_device_hook_with_nothing_to_move_keeps_the_block_fused(qwen3):
     expected = calls()
     hooks.attach_execution_device_hook(model, "cpu")
     assert calls() == expected
+
+
+class Halving(Negated):
+    def forward(self, *args, **kwargs):
+        return tuple(each.mul_(0.5) for each in self.inner(*args, **kwargs))
+
+
+def negate_in_a_new_list(model):
+    model.model.layers = copy.deepcopy(model.model.layers)
+    return model.model.layers[0].register_forward_pre_hook(negate_sines, with_kwargs=True)
+
+
+def negate_the_input_from_a_norm(model):
+    attention, seen = model.model.layers[0].self_attn, []
+    attention.register_forward_pre_hook(
+        lambda _, __, kwargs: seen.append(kwargs["hidden_states"]), with_kwargs=True
+    )
+    attention.q_norm.register_forward_hook(lambda *_: seen.pop().neg_() is None or None)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: setattr(model.model, "rotary_emb", Halving(model.model.rotary_emb)),
+        negate_in_a_new_list,
+        negate_the_input_from_a_norm,
+    ],
+)
+def test_edits_that_reach_into_a_block_from_outside(qwen3, device, edit):
+    assert_edit_has_its_effect(load_model(qwen3.packed, device=device), qwen3.twin(device), edit)
+
+
+def test_an_old_state_dict_cannot_undo_a_later_change(qwen3):
+    model, key = load_model(qwen3.packed, device="cpu"), f"{BLOCK}.mlp.up_proj.scales"
+    first, second = model.state_dict(), model.state_dict()
+    for row in range(2):
+        first[key][row] = 0
+        model.load_state_dict(first)
+    with pytest.raises(RuntimeError, match="scales has changed since this state dict was taken"):
+        second[key][2] = 0
+    assert model.state_dict()[key].any(1).tolist() == [False, False, True, True]

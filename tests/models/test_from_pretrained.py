@@ -103,3 +103,11 @@ def test_packed_tensors_never_give_way_to_random_weights(tmp_path, kind, config)
     with pytest.raises(ValueError, match="holds packed tensors, such as"):
         transformers.AutoModelForCausalLM.from_pretrained(pair.packed)
     assert type(pair.twin().model.layers[0].mlp.up_proj) is torch.nn.Linear
+
+
+@pytest.mark.usefixtures("patched")
+def test_a_side_file_that_was_left_beside_dense_weights_means_nothing(tmp_path):
+    pair = make_pair(tmp_path)
+    expected = logits_of(pair.twin())
+    (pair.dense / "quantize_config.json").write_text(json.dumps(gptq()))
+    assert_same(logits_of(pair.twin()), expected)

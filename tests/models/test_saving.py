@@ -9,7 +9,7 @@ import stat
 import pytest
 import transformers.modeling_utils
 
-from checkpoints import assert_is_twin, assert_same_tensors, gptq, make_pair, read_tensors
+from checkpoints import assert_is_twin, assert_same_tensors, gptq, make_pair, read_config, read_tensors
 from kernels_py import load_model
 from kernels_py._checkpoints.shards import Shards, find_files
 
@@ -39,6 +39,7 @@ def test_a_kill_at_any_moment_leaves_the_old_checkpoint_or_the_new(tmp_path, mon
     key, seen = "model.norm.weight", []
 
     def look():
+        assert (folder / "config.json").exists()
         found = tensors_that_load(folder)
         seen.append(int(found[key].equal(tensors[1][key])))
         assert_same_tensors(found, tensors[seen[-1]])
@@ -114,3 +115,22 @@ def test_a_state_dict_that_is_given_is_the_one_saved(tmp_path, models):
     (first, second), tensors = models
     first.save_pretrained(tmp_path / "model", state_dict=second.state_dict())
     assert_same_tensors(read_tensors(tmp_path / "model"), tensors[1])
+
+
+def test_another_models_weights_never_load_under_the_old_config(tmp_path, monkeypatch):
+    old, new = make_pair(tmp_path / "a", "gptq"), make_pair(tmp_path / "b", "gptq_v2")
+    model, folder, replace = load_model(new.packed, device="cpu"), old.packed, os.replace
+    states = {"gptq": read_tensors(folder), "gptq_v2": read_tensors(new.packed)}
+
+    def replace_and_look(*paths):
+        replace(*paths)
+        if (folder / "config.json").exists():
+            stated = read_config(folder)["quantization_config"].get("checkpoint_format", "gptq")
+            assert_same_tensors(tensors_that_load(folder), states[stated])
+        else:
+            assert {"config.json.old", "config.json.new"} <= set(os.listdir(folder))
+
+    monkeypatch.setattr(os, "replace", replace_and_look)
+    model.save_pretrained(folder)
+    assert sorted(os.listdir(folder)) == ["config.json", "generation_config.json", "model.safetensors"]
+    assert_is_twin(load_model(folder, device="cpu"), new)

@@ -120,6 +120,7 @@ def stacking_family(name):
         )
         return transformers.Qwen3VLMoeForConditionalGeneration(config)
     settings = {
+        "jetmoe": MIXTURE | {"num_local_experts": 4, "kv_channels": 32},
         "granitemoe": MIXTURE | {"num_local_experts": 4},
         "gemma4_text": LLAMA
         | {"num_hidden_layers": 1, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
@@ -180,10 +181,11 @@ def test_experts_stored_one_by_one_in_families_that_stack_them(tmp_path, device,
     assert_same_tensors(read_tensors(tmp_path / "saved"), tensors)
 
 
-def test_convert_reports_experts_that_it_leaves_dense(tmp_path, convert):
-    stacking_family("granitemoe").half().save_pretrained(tmp_path / "dense")
+@pytest.mark.parametrize(("name", "count"), [("granitemoe", 2), ("jetmoe", 4)])
+def test_convert_reports_experts_that_it_leaves_dense(tmp_path, convert, name, count):
+    stacking_family(name).half().save_pretrained(tmp_path / "dense")
     convert(tmp_path / "dense", "awq")
-    assert "Left 2 layers dense" in convert.out
+    assert f"Left {count} layers dense" in convert.out
     assert "its experts are stored as one tensor" in convert.out
 
 

@@ -30,6 +30,8 @@ WRITES = {
     "copy_": lambda to, source: to.copy_(source),
     "data": lambda to, source: to.data.copy_(source),
     "view": lambda to, source: to.view(-1)[:].copy_(source.flatten()),
+    "bytes": lambda to, source: to.view(torch.uint8).copy_(source.view(torch.uint8)),
+    "shallow copy": lambda to, source: copy.copy(to).copy_(source),
     "setitem": lambda to, source: to.__setitem__(..., source),
     "out": lambda to, source: torch.add(source, 0, out=to),
     "foreach": lambda to, source: torch._foreach_copy_([to], [source]),
