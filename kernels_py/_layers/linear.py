@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 
 from kernels_py._arguments import FLOAT_DTYPES, expect_matrix_size, reject
 from kernels_py._gradients import needs_gradient
@@ -125,7 +126,7 @@ class QuantLinear(nn.Module):
             y.add_(bias)
         return y.view(*x.shape[:-1], self.out_features)
 
-    @torch._disable_dynamo
+    @_disable_dynamo  # torch.compiler.disable would import the compiler with this module
     def _prepare_late(self) -> None:
         self._is_captured = False  # as in any module, a graph does not follow a tensor that is replaced
         with torch.inference_mode(False):  # or what it derives could never serve a backward pass

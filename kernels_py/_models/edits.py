@@ -28,13 +28,21 @@ def _is_idle(hook: Any, x: Tensor) -> bool:
 
 
 def is_patched(kind: type[nn.Module]) -> bool:
-    home = home_of(kind.forward)
-    return home != kind.__module__ and not home.startswith("transformers.")
+    return _home_of(kind.forward) != kind.__module__ and not is_stock(kind.forward)
 
 
 def has_stock_forward(module: nn.Module) -> bool:
     """Whether its class runs transformers' code, and not a checkpoint's own or a patch."""
-    return home_of(type(module).forward).startswith("transformers.")
+    return is_stock(type(module).forward)
+
+
+def is_stock(function: Any) -> bool:
+    """Through all its decorators, some of which are torch's and the kernels package's."""
+    while function is not None:
+        if not _home_of(function).startswith(("transformers.", "torch.", "kernels.")):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
 def own_forward(module: nn.Module) -> Any:
@@ -60,9 +68,9 @@ def runs_foreign_code(model: nn.Module) -> bool:
         added += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         if (forward := own_forward(module)) is not None:
             added.append(forward)
-    return not all(home_of(each).startswith(("kernels_py.", "transformers.", "peft.")) for each in added)
+    return not all(_home_of(each).startswith(("kernels_py.", "transformers.", "peft.")) for each in added)
 
 
-def home_of(function: Any) -> str:
+def _home_of(function: Any) -> str:
     """By its globals, since functools.wraps copies `__module__`."""
     return str(getattr(getattr(function, "func", function), "__globals__", {}).get("__name__"))

@@ -12,7 +12,7 @@ from transformers import Cache
 from kernels_py._gradients import needs_gradient
 from kernels_py._models import attention
 from kernels_py._models.blocks import RMSNorm
-from kernels_py._models.edits import has_stock_forward, home_of, is_patched, is_unedited, own_forward
+from kernels_py._models.edits import has_stock_forward, is_patched, is_stock, is_unedited, own_forward
 from kernels_py._models.joined import Siblings, call_sharing
 from kernels_py._models.linear import can_run_as_one
 from kernels_py._ops.rotary import rotary_neox
@@ -21,7 +21,6 @@ from kernels_py._ops.rotary import rotary_neox
 _FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 # The kernel's form of the angles rides on transformers' cosines, and is lost if those move to another card.
 _TABLE = "awq_kernels_table"
-_STOCK = ("transformers.", "kernels.")  # the latter package wraps transformers' functions in modules
 
 
 def _add_table(base: Any, module: nn.Module, inputs: tuple[Tensor, ...], pair: tuple[Tensor, Tensor]) -> None:
@@ -38,7 +37,7 @@ def _may_rotate_otherwise(base: Any, rotary: nn.Module) -> bool:
     if len(rotary._forward_hooks) > 1 or own_forward(rotary) or not has_stock_forward(rotary):
         return True
     rotate = sys.modules[type(base).__module__].apply_rotary_pos_emb
-    if base.rotary_emb is not rotary or not home_of(getattr(rotate, "forward", rotate)).startswith(_STOCK):
+    if base.rotary_emb is not rotary or not is_stock(getattr(rotate, "forward", rotate)):
         return True
     for layer in base.layers:
         inner = layer._modules.get("self_attn")

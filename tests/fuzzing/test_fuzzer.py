@@ -29,6 +29,6 @@ def test_a_wrong_value_a_crash_and_a_hang_each_print_a_line_that_replays_its_see
     assert sorted(lines) == [
         f"python tests/fuzz.py --device cpu --first {n} --count 1 --invalid" for n in (3, 6, 7)
     ]
-    command = [sys.executable, *shlex.split(lines[0])[1:]]
+    command = [sys.executable, *shlex.split(min(lines))[1:]]
     replay = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120, check=True)
     assert replay.stdout == f"{fuzz.Run('cpu', True).check(3)}: 1\n1 of 1 passed\n"

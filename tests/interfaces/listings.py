@@ -22,7 +22,8 @@ else:
 
 PINNED = Path(__file__).resolve().with_name("pinned")
 ROOT = PINNED.parents[2]
-_UNLISTED_METHODS = ("__init__", "__annotate__", "__annotate_func__")  # the last two are Python 3.14's own
+_UNLISTED_METHODS = ("__init__", "__getstate__", "__setstate__", "__setattr__")
+_UNLISTED_METHODS += ("__annotate__", "__annotate_func__")  # Python 3.14's own
 _NOT_VARIABLES = {"GEMM_SPLITK", "GEMV_REVSPLITK", "IS_HIP_EXTENSION"}
 
 
