@@ -13,6 +13,11 @@ def needs_gradient(*tensors: torch.Tensor) -> bool:
     return False
 
 
+def is_autocast(x: torch.Tensor) -> bool:
+    """The first test spares every layer the cost of naming its device."""
+    return torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def _refuse_backward(writer: str) -> NoReturn:
     raise RuntimeError(
         f"{writer} wrote in place into a tensor that requires a gradient, and has no backward pass. "

@@ -10,7 +10,7 @@ from torch import nn
 from torch._compile import _disable_dynamo
 
 from kernels_py._arguments import FLOAT_DTYPES, expect_matrix_size, reject
-from kernels_py._gradients import needs_gradient
+from kernels_py._gradients import is_autocast, needs_gradient
 from kernels_py._layers.layouts import STORAGES
 from kernels_py._layers.storage import Bits, GroupSize, Storage
 from kernels_py._layers.watched import is_watched_by, unwatched, watched
@@ -116,7 +116,7 @@ class QuantLinear(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             reject("x", f"shape [..., {self.in_features}]", list(x.shape))
-        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        if is_autocast(x):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         storage, rows = self._storage, x.reshape(-1, self.in_features)
         if not storage.is_prepared(self):

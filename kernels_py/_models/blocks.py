@@ -36,7 +36,7 @@ class RMSNorm(nn.Module):
             return weight * nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.variance_epsilon).to(
                 x.dtype
             )
-        out = x.new_empty(x.shape)
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
         rms_norm(x, weight, self.variance_epsilon, out)
         return out
 

@@ -1,5 +1,6 @@
 """Whether a user has changed what calling a module does. A fused path calls no module, so it must ask."""
 
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,7 +29,10 @@ def _is_idle(hook: Any, x: Tensor) -> bool:
 
 
 def is_patched(kind: type[nn.Module]) -> bool:
-    return _home_of(kind.forward) != kind.__module__ and not is_stock(kind.forward)
+    forward = kind.forward
+    if type(forward) is FunctionType and forward.__globals__.get("__name__") == kind.__module__:
+        return False
+    return not is_stock(forward)
 
 
 def has_stock_forward(module: nn.Module) -> bool:

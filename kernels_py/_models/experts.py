@@ -173,22 +173,21 @@ class PackedExperts(PackedModule):
         x, shares = hidden_states.to(self.activation_dtype), top_k_weights.float()
         if self._team:
             x, shares = self._team.fan_out(x), self._team.fan_out(shares)
-        if self.gate_up is None or needs_gradient(x, shares):
+        stacks: dict[str, Any] = self._modules  # much quicker than a module's attributes
+        if stacks["gate_up"] is None or needs_gradient(x, shares):
             y = self._in_turns(x, top_k_index, shares)
         else:
-            y = self._at_once(x, top_k_index, shares)
+            y = self._at_once(stacks["gate_up"], stacks["down"], x, top_k_index, shares)
         return (self._team.add_up(y) if self._team else y).to(hidden_states.dtype)
 
-    def _at_once(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        assert self.gate_up is not None
-        assert self.down is not None
+    def _at_once(self, gate_up: _Stack, down: _Stack, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         slots = chosen.numel()
         blocks = most_blocks(slots, self.num_experts, BLOCK_SIZE)
         routing = [x.new_full([BLOCK_SIZE * blocks], slots, dtype=torch.int32)]
         routing += [routing[0].new_empty(blocks), routing[0].new_empty(1)]
         moe_align(chosen, self.num_experts, BLOCK_SIZE, *routing)
-        inner = self._gated(self.gate_up.multiply_slots(x.unsqueeze(1), shares, routing, False))
-        return self.down.multiply_slots(inner, shares, routing, True).sum(1)
+        inner = self._gated(gate_up.multiply_slots(x.unsqueeze(1), shares, routing, False))
+        return down.multiply_slots(inner, shares, routing, True).sum(1)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _in_turns(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ class Siblings:
         if waiting is not None and waiting[0] is x and waiting[1] == state and index in waiting[2]:
             outputs = waiting[2]
         else:
-            outputs = dict(enumerate(self.members[0].multiply(x).split(self.widths, -1)))
+            outputs = dict(enumerate(self.members[0].multiply(x).split_with_sizes(self.widths, -1)))
         y = outputs.pop(index)
         keeps = outputs and self._may_share and (has_version or self._trusts_parent)
         self._waiting = (x, state, outputs) if keeps else None

@@ -80,15 +80,15 @@ class PackedLinear(PackedModule, nn.Linear):
 
 def can_run_as_one(layers: Sequence[Any], x: Tensor) -> bool:
     """Whether the first one's `multiply` can replace their calls, with no edit left out."""
-    for layer in layers:
-        if not is_unedited(layer, PackedLinear, x):
-            return False
+    if type(layers[0]) is not PackedLinear:
+        return False
     siblings = layers[0].siblings
-    return (
-        siblings.are_joined
-        and len(layers) == len(siblings.members)
-        and all(layer is member for layer, member in zip(layers, siblings.members, strict=True))
-    )
+    if not siblings.are_joined or len(layers) != len(siblings.members):
+        return False
+    for layer, member in zip(layers, siblings.members, strict=True):
+        if layer is not member or not is_unedited(layer, PackedLinear, x):
+            return False
+    return True
 
 
 class Concatenated(nn.Module):

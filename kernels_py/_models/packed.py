@@ -117,7 +117,8 @@ class PackedModule(nn.Module):
 
     @property
     def activation_dtype(self) -> torch.dtype:
-        return self.anchor.dtype if self.anchor.dtype in FLOAT_DTYPES else self._loaded_dtype
+        dtype = self.anchor.dtype
+        return dtype if dtype in FLOAT_DTYPES else self._loaded_dtype
 
     @property
     def holder(self) -> Holder:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from kernels_py._gradients import needs_gradient
+from kernels_py._gradients import is_autocast, needs_gradient
 from kernels_py._models import attention
 from kernels_py._models.blocks import RMSNorm
 from kernels_py._models.edits import has_stock_forward, is_patched, is_stock, is_unedited, own_forward
@@ -33,19 +33,21 @@ def _add_table(base: Any, module: nn.Module, inputs: tuple[Tensor, ...], pair: t
 
 
 def _may_rotate_otherwise(base: Any, rotary: nn.Module) -> bool:
-    """Global hooks rule out the shorter way anyhow."""
+    """What can be asked once for all layers. Global hooks rule out the shorter way anyhow."""
     if len(rotary._forward_hooks) > 1 or own_forward(rotary) or not has_stock_forward(rotary):
         return True
     rotate = sys.modules[type(base).__module__].apply_rotary_pos_emb
     if base.rotary_emb is not rotary or not is_stock(getattr(rotate, "forward", rotate)):
         return True
+    config, kinds = base.config, set()
     for layer in base.layers:
         inner = layer._modules.get("self_attn")
         if inner is None or layer._forward_pre_hooks or inner._forward_pre_hooks or own_forward(layer):
             return True
-        if getattr(own_forward(inner), "func", None) is not _forward:
+        if getattr(own_forward(inner), "func", None) is not _forward or inner.config is not config:
             return True
-    return False
+        kinds.add(type(inner))
+    return config._attn_implementation != attention.NAME or not all(is_stock(kind.forward) for kind in kinds)
 
 
 def _forward(module: Any, groups: Sequence[Siblings], *args: Any, **kwargs: Any) -> Any:
@@ -58,21 +60,20 @@ def _forward(module: Any, groups: Sequence[Siblings], *args: Any, **kwargs: Any)
         or not hasattr(angles[0], _TABLE)
         or getattr(angles[0], _TABLE)[2] is not angles[1]
         or x is None
-        or module.config._attn_implementation != attention.NAME
         or not (cache is None or isinstance(cache, Cache))
         or module.training
-        or torch.is_autocast_enabled(x.device.type)
+        or is_autocast(x)
         or (torch.is_grad_enabled() and needs_gradient(x, *module.parameters()))
         or not can_run_as_one((children["q_proj"], children["k_proj"], children["v_proj"]), x)
         or not all(
             is_unedited(norm, RMSNorm, x) and not is_patched(norm._stands_for) for norm in norms
         )  # their outputs are rotated in place
-        or not has_stock_forward(module)
     ):
         return call_sharing(module, groups, *args, **kwargs)
 
     heads = [width // module.head_dim for width in children["q_proj"].siblings.widths]
-    q, k, v = children["q_proj"].multiply(x).unflatten(-1, (-1, module.head_dim)).split(heads, 2)
+    joined = children["q_proj"].multiply(x)
+    q, k, v = torch.unflatten(joined, -1, (-1, module.head_dim)).split_with_sizes(heads, 2)
     if norms:
         q, k = norms[0](q), norms[1](k)
     rows, table, _ = getattr(angles[0], _TABLE)
