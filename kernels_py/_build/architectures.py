@@ -59,7 +59,9 @@ def _runs_on(name: str, card: str) -> bool:
     return own == code if name.endswith("a") else own >= code and own // 10 == code // 10
 
 
-def parse_cuda(text: str | None, supported: Collection[int], source: str = "TORCH_CUDA_ARCH_LIST") -> list[str]:
+def parse_cuda(
+    text: str | None, supported: Collection[int], source: str = "TORCH_CUDA_ARCH_LIST"
+) -> list[str]:
     """No text means every default that the toolkit knows, and PTX."""
     entries = _entries(text)
     if not entries:
@@ -95,14 +97,10 @@ def _entries(text: str | None) -> list[str]:
 def _parse_capability(text: str, supported: Collection[int], source: str) -> int:
     match = re.fullmatch(r"(\d+)\.(\d)[af]?", text)
     if not match:
-        raise BuildError(
-            f"{source}: expected entries such as 8.6, 9.0+PTX or compute_80, got {text!r}"
-        )
+        raise BuildError(f"{source}: expected entries such as 8.6, 9.0+PTX or compute_80, got {text!r}")
     capability = int(match[1] + match[2])
     if capability < OLDEST:
-        raise BuildError(
-            f"{source}: the kernels need compute capability 7.5 or later, got {text}"
-        )
+        raise BuildError(f"{source}: the kernels need compute capability 7.5 or later, got {text}")
     if capability not in supported:
         raise BuildError(f"{source}: this CUDA toolkit cannot compile for {text}")
     return capability

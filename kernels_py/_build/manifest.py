@@ -11,6 +11,22 @@ FOLDER = "awq_ext"
 INSTALLED_SOURCES = "_sources"
 BUILT_FOR = "_built.json"
 
+
+class Layout(NamedTuple):
+    stem: str  # of kernels_py/_formats/STEM.py and awq_ext/layouts/STEM.h, whose struct is its CamelCase
+    extension: str
+    # Otherwise its op is named STEM, and has the standard schema and binding.
+    has_own_binding: bool = False
+
+
+LAYOUTS = {
+    "gemm": Layout("awq_gemm", "_awq_ext", has_own_binding=True),
+    "gemv": Layout("awq_gemv", "_awq_ext"),
+    "gemv_fast": Layout("awq_gemv_fast", "_awq_v2_ext", has_own_binding=True),
+    "gptq": Layout("gptq", "_exl_ext", has_own_binding=True),
+    "exl2": Layout("exl2", "_exlv2_ext", has_own_binding=True),
+}
+
 # Every extension has its own copy of what it needs from these two lists, so that none depends on another.
 COMMON = (
     "bindings/arguments.cpp",

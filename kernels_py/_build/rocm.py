@@ -24,7 +24,9 @@ def find(environ: Mapping[str, str], system_home: Path = SYSTEM_HOME) -> Toolkit
         if not needed.is_file():
             raise BuildError(f"a ROCm build needs {needed}; install ROCm's HIP SDK, or set ROCM_HOME")
     own = ".".join(re.findall(r"#define HIP_VERSION_(?:MAJOR|MINOR) (\d+)", header.read_text()))
-    return Toolkit(home, parse_version(environ.get("ROCM_VERSION") or own), (str(home / "lib"),), is_rocm=True)
+    return Toolkit(
+        home, parse_version(environ.get("ROCM_VERSION") or own), (str(home / "lib"),), is_rocm=True
+    )
 
 
 def parse_version(text: str) -> str:
