@@ -25,46 +25,46 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from kernels_py._attention import decode_attention
-    from kernels_py._cache.kv_cache import KVCache
-    from kernels_py._convert import convert, pack, unpack
-    from kernels_py._layers.linear import QuantLinear
-    from kernels_py._layers.parallel import ColumnParallelLinear, RowParallelLinear
-    from kernels_py._models.cache import FP8Cache
-    from kernels_py._models.graphs import cuda_graphs
-    from kernels_py._models.load import load_model
-    from kernels_py._models.patch import patch_transformers
-    from kernels_py._pack_exl2 import pack_exl2
-    from kernels_py._plans import force_main_loop
-    from kernels_py._quantize import quantize
-    from kernels_py._tuning.solutions import find_solutions, force_solution
+    from kernels_py._formats.convert import convert, pack, unpack
+    from kernels_py._formats.pack_exl2 import pack_exl2
+    from kernels_py._formats.quantize import quantize
+    from kernels_py._hf.decode.cache import FP8Cache
+    from kernels_py._hf.decode.graphs import cuda_graphs
+    from kernels_py._hf.load.load import load_model
+    from kernels_py._hf.load.patch import patch_transformers
+    from kernels_py._nn.attention import decode_attention
+    from kernels_py._nn.cache.kv_cache import KVCache
+    from kernels_py._nn.linear import QuantLinear
+    from kernels_py._nn.parallel import ColumnParallelLinear, RowParallelLinear
+    from kernels_py._runtime.plans import force_main_loop
+    from kernels_py._runtime.tuning.solutions import find_solutions, force_solution
 
 # Imported on first use, so that setup.py can read _build before torch or any extension exists.
 _HOMES = {
-    "ColumnParallelLinear": "_layers.parallel",
-    "FP8Cache": "_models.cache",
-    "KVCache": "_cache.kv_cache",
-    "QuantLinear": "_layers.linear",
-    "RowParallelLinear": "_layers.parallel",
-    "convert": "_convert",
-    "cuda_graphs": "_models.graphs",
-    "decode_attention": "_attention",
-    "find_solutions": "_tuning.solutions",
-    "force_main_loop": "_plans",
-    "force_solution": "_tuning.solutions",
-    "load_model": "_models.load",
-    "pack": "_convert",
-    "pack_exl2": "_pack_exl2",
-    "patch_transformers": "_models.patch",
-    "quantize": "_quantize",
-    "unpack": "_convert",
+    "ColumnParallelLinear": "_nn.parallel",
+    "FP8Cache": "_hf.decode.cache",
+    "KVCache": "_nn.cache.kv_cache",
+    "QuantLinear": "_nn.linear",
+    "RowParallelLinear": "_nn.parallel",
+    "convert": "_formats.convert",
+    "cuda_graphs": "_hf.decode.graphs",
+    "decode_attention": "_nn.attention",
+    "find_solutions": "_runtime.tuning.solutions",
+    "force_main_loop": "_runtime.plans",
+    "force_solution": "_runtime.tuning.solutions",
+    "load_model": "_hf.load.load",
+    "pack": "_formats.convert",
+    "pack_exl2": "_formats.pack_exl2",
+    "patch_transformers": "_hf.load.patch",
+    "quantize": "_formats.quantize",
+    "unpack": "_formats.convert",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _HOMES[name].startswith("_models") and importlib.util.find_spec("transformers") is None:
+    if _HOMES[name].startswith("_hf") and importlib.util.find_spec("transformers") is None:
         raise ImportError(f"{__name__}.{name} needs transformers: pip install 'transformers>=5.17'")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 

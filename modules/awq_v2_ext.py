@@ -4,10 +4,10 @@ import math as _math
 
 import torch
 
-from kernels_py._arguments import Limit as _Limit
-from kernels_py._arguments import expect_is_tensor as _expect_is_tensor
-from kernels_py._arguments import expect_size as _expect_size
-from kernels_py._arguments import reject as _reject
+from kernels_py._base.arguments import Limit as _Limit
+from kernels_py._base.arguments import expect_is_tensor as _expect_is_tensor
+from kernels_py._base.arguments import expect_size as _expect_size
+from kernels_py._base.arguments import reject as _reject
 from kernels_py._formats.awq_gemv_fast import read_shape as _read_shape
 from kernels_py._ops.matmul import awq_gemv_fast as _gemv_fast
 

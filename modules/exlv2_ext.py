@@ -2,9 +2,10 @@
 
 import torch
 
-from kernels_py import _arguments, _matrices
+from kernels_py._base import arguments as _arguments
 from kernels_py._formats.exl2 import MAX_ROWS as _MAX_ROWS
-from kernels_py._handles import EXLV2 as _HANDLES
+from kernels_py._ops import matrices as _matrices
+from kernels_py.compat._handles import EXLV2 as _HANDLES
 
 __all__ = ["gemm_half_q_half", "make_q_matrix"]
 

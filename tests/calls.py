@@ -14,7 +14,7 @@ import torch
 import awq_ext
 import packers
 from allocations import GuardBands
-from kernels_py._plans import Problem
+from kernels_py._runtime.plans import Problem
 from support import BF16, FP16, UNIT_ROUNDOFF, amid_poison, assert_same, poison_next_output
 
 FP32 = torch.float32

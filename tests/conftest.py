@@ -11,7 +11,7 @@ from hypothesis import settings
 os.environ["AWQ_KERNELS_COMPILE"] = "0"
 
 from kernels_py._cli import main
-from kernels_py._tuning import advisor, table
+from kernels_py._runtime.tuning import advisor, table
 from support import NO_GPU_REASON, SMOLLM2, skip_unless_it_can_run
 
 pytest.register_assert_rewrite("allocations", "attention_calls", "calls", "product_calls")

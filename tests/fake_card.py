@@ -5,10 +5,10 @@ import math
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernels_py._bench import timing
-from kernels_py._native import Extension, extension_of_layout
-from kernels_py._plans import Plan, Problem
-from kernels_py._tuning.table import Target
+from kernels_py._runtime.native import Extension, extension_of_layout
+from kernels_py._runtime.plans import Plan, Problem
+from kernels_py._runtime.tuning.table import Target
+from kernels_py._tools.harness import timing
 
 TARGET = Target("Fake GPU", "cuda13.0-00e1")
 GPU = torch.device("cuda", 0)

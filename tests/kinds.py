@@ -12,8 +12,8 @@ import awq_v2_ext
 import exl_ext
 import exlv2_ext
 import packers
-from kernels_py._handles import EXL, EXLV2
 from kernels_py.compat import aphrodite
+from kernels_py.compat._handles import EXL, EXLV2
 from support import NONE, Layer
 
 WIDTHS = (8, 6, 5, 4, 3, 2)

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import awq_ext
 import packers
-from kernels_py._native import extension_of_layout
-from kernels_py._plans import Override, Problem, overriding
+from kernels_py._runtime.native import extension_of_layout
+from kernels_py._runtime.plans import Override, Problem, overriding
 
 ROOT = Path(__file__).resolve().parents[1]
 NO_GPU_REASON = "needs a CUDA GPU"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernels_py._arguments import FLOAT_DTYPES
+from kernels_py._base.arguments import FLOAT_DTYPES
 from kernels_py._checkpoints.documents import read_model_config
 from kernels_py._checkpoints.formats import CODE_NAMES, FORMATS
 from kernels_py._checkpoints.scheme import SIDE_FILES, Scheme, find_scheme, read_scheme

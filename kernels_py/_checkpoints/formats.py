@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import FLOAT_DTYPES_AND_FP32
+from kernels_py._base.arguments import FLOAT_DTYPES_AND_FP32
 from kernels_py._formats.act_order import groups_in_order, groups_meant_by
 from kernels_py._formats.awq_gemm import NIBBLE_OF_COLUMN
 from kernels_py._formats.common import ceil_div, pack_nibbles, unpack_nibbles
-from kernels_py._layers.layouts import STORAGES
-from kernels_py._layers.weights import Weights
-from kernels_py._quantize import MAX_CODE
+from kernels_py._formats.quantize import MAX_CODE
+from kernels_py._formats.weights import Weights
+from kernels_py._nn.layouts import STORAGES
 
 SYMMETRIC_ZEROS = 0x77777777  # eight zero points of 8, as the gptq layout stores them
 _ONES, _EIGHTS = 0x11111111, 0x88888888 - (1 << 32)  # as int32

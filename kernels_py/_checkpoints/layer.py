@@ -7,13 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, name_of
+from kernels_py._base.arguments import FLOAT_DTYPES_AND_FP32, name_of
 from kernels_py._checkpoints.formats import FORMATS, Spec, specs_of
 from kernels_py._checkpoints.rules import Rule
 from kernels_py._checkpoints.scheme import Scheme
 from kernels_py._checkpoints.shards import Entry, Shards
-from kernels_py._layers.linear import QuantLinear
-from kernels_py._layers.weights import Weights
+from kernels_py._formats.weights import Weights
 
 
 class Features(NamedTuple):
@@ -60,15 +59,6 @@ class StoredLayer(NamedTuple):
                     )
                 used["qzeros"] = qzeros
             return FORMATS[self.format].read(Weights(self.layout, k, n, self.group_size, used))
-
-    def dequantize(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        """From what `fetch` gives, to [N, K], as nn.Linear and nn.Embedding hold it."""
-        k, n, _ = self.features
-        tensors, padded = FORMATS[self.format].aligned(dict(tensors), n)
-        weights = self._replace(features=Features(k, padded, False)).read(tensors)
-        with blaming(self.name):
-            layer = QuantLinear._holding(for_activations(weights, dtype))
-        return layer._storage.dense(dtype, *layer._storage.operands(layer)).T[:n].contiguous()
 
 
 @contextlib.contextmanager

@@ -6,30 +6,18 @@ import sys
 from collections.abc import Sequence
 
 from kernels_py import __version__
-from kernels_py._cli import bench, check, compile, convert, generate, info, tune
-from kernels_py._native import extensions
-
-COMMANDS = {
-    "info": info,
-    "check": check,
-    "compile": compile,
-    "generate": generate,
-    "convert": convert,
-    "bench": bench,
-    "tune": tune,
-}
+from kernels_py._cli.commands import COMMANDS
+from kernels_py._runtime.native import extensions
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="awq-kernels", description="GPU kernels for 4-bit language models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
+    for name, (tool, add_options) in COMMANDS.items():
         # No abbreviations: a flag added later would make today's ambiguous.
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
-        module.add_arguments(command)
+        command = commands.add_parser(name, help=tool.__doc__, description=tool.__doc__, allow_abbrev=False)
+        add_options(command)
     return parser
 
 
@@ -48,7 +36,8 @@ def _run(arguments: argparse.Namespace) -> int:
     try:
         for extension in extensions.values():
             extension.settle(may_compile=False)
-        status: int = COMMANDS[arguments.command].run(arguments)
+        tool, _ = COMMANDS[arguments.command]
+        status: int = tool.run(arguments)
     except BrokenPipeError:
         raise
     except (ValueError, RuntimeError, OSError) as error:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernels_py._arguments import read_indices, reject
+from kernels_py._base.arguments import read_indices, reject
 from kernels_py._formats.common import ceil_div
 
 MAX_PADDING_UNIT = 32  # the smallest group that the tensor-core loops take

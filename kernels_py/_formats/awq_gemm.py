@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from kernels_py._arguments import (
+from kernels_py._base.arguments import (
     Limit,
     count_groups,
     expect_matrix_size,
@@ -21,7 +21,7 @@ from kernels_py._formats.common import (
     slab_slices,
     words_of,
 )
-from kernels_py._quantize import MAX_CODE, Quantized
+from kernels_py._formats.quantize import MAX_CODE, Quantized
 
 NIBBLE_OF_COLUMN = (0, 4, 1, 5, 2, 6, 3, 7)
 

@@ -2,7 +2,13 @@
 
 import torch
 
-from kernels_py._arguments import count_groups, expect_matrix_size, expect_shape, reject, resolve_group_size
+from kernels_py._base.arguments import (
+    count_groups,
+    expect_matrix_size,
+    expect_shape,
+    reject,
+    resolve_group_size,
+)
 from kernels_py._formats import padded_groups
 from kernels_py._formats.common import (
     Packed,
@@ -12,7 +18,7 @@ from kernels_py._formats.common import (
     slab_slices,
     unpack_nibbles,
 )
-from kernels_py._quantize import Quantized
+from kernels_py._formats.quantize import Quantized
 
 
 def check(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, group_size: int) -> None:

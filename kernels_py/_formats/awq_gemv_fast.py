@@ -2,7 +2,7 @@
 
 import torch
 
-from kernels_py._arguments import (
+from kernels_py._base.arguments import (
     count_groups,
     expect_matrix_size,
     expect_shape,
@@ -20,7 +20,7 @@ from kernels_py._formats.common import (
     unpack_nibbles,
     words_of,
 )
-from kernels_py._quantize import MAX_CODE, Quantized
+from kernels_py._formats.quantize import MAX_CODE, Quantized
 
 GROUP_SIZES = "32, 64 or at least 128"
 

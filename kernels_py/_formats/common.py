@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from kernels_py._arguments import FLOAT_DTYPES, expect_dtype, expect_same_device, name_of, reject
-from kernels_py._quantize import MAX_CODE
+from kernels_py._base.arguments import FLOAT_DTYPES, expect_dtype, expect_same_device, name_of, reject
+from kernels_py._formats.quantize import MAX_CODE
 
 # Runs of columns of W, each with its float32 values.
 Slabs = Iterator[tuple[slice, torch.Tensor]]

@@ -2,7 +2,14 @@
 
 import torch
 
-from kernels_py._arguments import Limit, expect_dtype, expect_same_device, expect_shape, expect_size, reject
+from kernels_py._base.arguments import (
+    Limit,
+    expect_dtype,
+    expect_same_device,
+    expect_shape,
+    expect_size,
+    reject,
+)
 from kernels_py._formats.common import Slabs, slab_slices, unpack_nibbles, words_of
 
 WIDTHS = (8, 6, 5, 4, 3, 2)

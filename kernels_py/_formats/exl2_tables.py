@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from kernels_py._arguments import (
+from kernels_py._base.arguments import (
     FLOAT_DTYPES,
     Limit,
     expect_dtype,

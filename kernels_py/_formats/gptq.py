@@ -2,7 +2,7 @@
 
 import torch
 
-from kernels_py._arguments import expect_matrix_size, expect_shape, reject
+from kernels_py._base.arguments import expect_matrix_size, expect_shape, reject
 from kernels_py._formats.common import (
     Packed,
     Slabs,
@@ -13,7 +13,7 @@ from kernels_py._formats.common import (
     unpack_nibbles,
     words_of,
 )
-from kernels_py._quantize import MAX_CODE, Quantized
+from kernels_py._formats.quantize import MAX_CODE, Quantized
 
 
 def check(qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, group_size: int | None) -> None:

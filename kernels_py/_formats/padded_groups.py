@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from kernels_py._arguments import reject
+from kernels_py._base.arguments import reject
 from kernels_py._formats.common import ceil_div
 
 MOST_PADDING = 31

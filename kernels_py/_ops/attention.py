@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import (
+from kernels_py._base.arguments import (
     FLOAT_DTYPES_AND_FP32,
     Limit,
     expect_dtype,
@@ -17,8 +17,8 @@ from kernels_py._arguments import (
     reject,
 )
 from kernels_py._formats import fp8
-from kernels_py._native import extensions
 from kernels_py._ops.define import define
+from kernels_py._runtime.native import extensions
 
 HEAD_SIZES = range(4, 257, 4)
 _KEY_CHUNK_BYTES = 16  # the last axis of a FasterTransformer key cache

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import (
+from kernels_py._base.arguments import (
     FLOAT_DTYPES_AND_FP32,
     Limit,
     expect_dtype,
@@ -13,8 +13,8 @@ from kernels_py._arguments import (
     reject,
 )
 from kernels_py._formats import fp8
-from kernels_py._native import extensions
 from kernels_py._ops.define import define
+from kernels_py._runtime.native import extensions
 
 
 def _check(keys: Tensor, values: Tensor, keys_out: Tensor, values_out: Tensor) -> None:

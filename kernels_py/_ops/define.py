@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from kernels_py._arguments import expect_writable
-from kernels_py._gradients import record_writes
-from kernels_py._native import Extension
+from kernels_py._base.arguments import expect_writable
+from kernels_py._base.gradients import record_writes
+from kernels_py._runtime.native import Extension
 
 Result = TypeVar("Result")
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernels_py import _reference
-from kernels_py._arguments import (
+from kernels_py._base.arguments import (
     FLOAT_DTYPES,
     Limit,
     expect_dtype,
@@ -14,9 +13,10 @@ from kernels_py._arguments import (
     reject,
 )
 from kernels_py._formats import awq_gemm as gemm
-from kernels_py._native import extensions
+from kernels_py._formats import reference
 from kernels_py._ops.define import define
 from kernels_py._ops.routing import expect_count, expect_indices, most_blocks
+from kernels_py._runtime.native import extensions
 
 BLOCK_SIZE = 16
 _NO_EXPERT = -1
@@ -91,7 +91,7 @@ def _fill(
     for expert in owners[owners != _NO_EXPERT].unique().tolist():
         slots = (owners == expert).nonzero(as_tuple=True)
         sums = y.new_empty(len(slots[0]), y.shape[2], dtype=torch.float32)
-        _reference.matmul(sums, rows[slots], gemm.slabs(qweight[expert], scales[expert], qzeros[expert]))
+        reference.matmul(sums, rows[slots], gemm.slabs(qweight[expert], scales[expert], qzeros[expert]))
         y[slots] = (sums * topk_weights[slots].unsqueeze(1) if mul_weights else sums).to(y.dtype)
     return y
 

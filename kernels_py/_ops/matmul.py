@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernels_py import _reference
-from kernels_py._arguments import (
+from kernels_py._base.arguments import (
     FLOAT_DTYPES,
     Limit,
     expect_dtype,
@@ -21,15 +20,15 @@ from kernels_py._arguments import (
 from kernels_py._formats import awq_gemm as gemm
 from kernels_py._formats import awq_gemv as gemv
 from kernels_py._formats import awq_gemv_fast as gemv_fast
-from kernels_py._formats import exl2, gptq
+from kernels_py._formats import exl2, gptq, reference
 from kernels_py._formats.common import Slabs
-from kernels_py._native import extension_of_layout
 from kernels_py._ops.define import define
-from kernels_py._tuning import advisor
+from kernels_py._runtime.native import extension_of_layout
+from kernels_py._runtime.tuning import advisor
 
 
 def _multiplying_by(slabs: Callable[..., Slabs]) -> Callable[..., Tensor]:
-    return lambda y, x, *packed: _reference.matmul(y, x, slabs(*packed))
+    return lambda y, x, *packed: reference.matmul(y, x, slabs(*packed))
 
 
 def _check_x(x: Tensor, qweight: Tensor, scales: Tensor) -> None:
@@ -65,7 +64,7 @@ def _dequantize_output(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tenso
 
 
 def _dequantize(dense: Tensor, *packed: Tensor) -> Tensor:
-    return _reference.dequantize(dense, gemm.slabs(*packed))
+    return reference.dequantize(dense, gemm.slabs(*packed))
 
 
 def _gemv_output(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int) -> Tensor:
@@ -106,7 +105,7 @@ def _check_gptq(
 
 def _fill_gptq(_: None, x: Tensor, *arguments: Any) -> None:
     *packed, sources, out = arguments
-    _reference.matmul(out, x, gptq.slabs(*packed), sources)
+    reference.matmul(out, x, gptq.slabs(*packed), sources)
 
 
 def _check_exl2(
@@ -128,7 +127,7 @@ def _check_exl2(
 
 def _fill_exl2(_: None, x: Tensor, *arguments: Any) -> None:
     *packed, sources, _bits, _group_size, _shared_weights, out = arguments
-    _reference.matmul(out, x, exl2.slabs(*packed), sources)
+    reference.matmul(out, x, exl2.slabs(*packed), sources)
 
 
 awq_gemm = define(

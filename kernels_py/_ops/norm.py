@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import (
+from kernels_py._base.arguments import (
     FLOAT_DTYPES_AND_FP32,
     Limit,
     expect_dtype,
@@ -14,8 +14,8 @@ from kernels_py._arguments import (
     expect_tensor,
     reject,
 )
-from kernels_py._native import extensions
 from kernels_py._ops.define import define
+from kernels_py._runtime.native import extensions
 
 FP16_SATURATION = 64512.0
 

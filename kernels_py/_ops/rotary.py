@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import (
+from kernels_py._base.arguments import (
     FLOAT_DTYPES_AND_FP32,
     Limit,
     expect_dtype,
@@ -14,8 +14,8 @@ from kernels_py._arguments import (
     reject,
     take_or_nan,
 )
-from kernels_py._native import extensions
 from kernels_py._ops.define import define
+from kernels_py._runtime.native import extensions
 
 
 def _check_heads(name: str, heads: Tensor, tokens: int, head_size: int) -> None:

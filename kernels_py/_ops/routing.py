@@ -3,9 +3,16 @@
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import Limit, expect_dtype, expect_on_device_of, expect_size, expect_tensor, reject
-from kernels_py._native import extensions
+from kernels_py._base.arguments import (
+    Limit,
+    expect_dtype,
+    expect_on_device_of,
+    expect_size,
+    expect_tensor,
+    reject,
+)
 from kernels_py._ops.define import define
+from kernels_py._runtime.native import extensions
 
 MAX_EXPERTS = 4096
 

@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from kernels_py._arguments import FLOAT_DTYPES, expect_dtype, expect_same_device, expect_shape, reject
+from kernels_py._base.arguments import FLOAT_DTYPES, expect_dtype, expect_same_device, expect_shape, reject
 from kernels_py.compat._in_place import writes
 
 PARAMETER_DTYPES = (*FLOAT_DTYPES, torch.float32)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from kernels_py._arguments import expect_writable
-from kernels_py._gradients import record_writes
+from kernels_py._base.arguments import expect_writable
+from kernels_py._base.gradients import record_writes
 
 Function = TypeVar("Function", bound=Callable[..., None])
 

@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import FLOAT_DTYPES_AND_FP32, expect_dtype, reject
-from kernels_py._cache import buffers
-from kernels_py._cache.buffers import Pair
+from kernels_py._base.arguments import FLOAT_DTYPES_AND_FP32, expect_dtype, reject
+from kernels_py._nn.cache import buffers
+from kernels_py._nn.cache.buffers import Pair
 
 _FP8_HEADROOM = 512
 _HEADROOM_VARIABLE = "KV_CACHE_ALLOC_BLOCK_LENGTH"

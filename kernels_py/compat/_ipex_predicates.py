@@ -5,9 +5,9 @@ import os
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import FLOAT_DTYPES, FLOAT_DTYPES_AND_FP32
-from kernels_py._native import Extension, extension_of_layout, extensions
+from kernels_py._base.arguments import FLOAT_DTYPES, FLOAT_DTYPES_AND_FP32
 from kernels_py._ops.attention import HEAD_SIZES
+from kernels_py._runtime.native import Extension, extension_of_layout, extensions
 
 _FP8_SWITCHES = ("BIGDL_QUANTIZE_KV_CACHE", "IPEX_LLM_QUANTIZE_KV_CACHE", "IPEX_LLM_LOW_MEM")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kernels_py._arguments import (
+from kernels_py._base.arguments import (
     expect_dtype,
     expect_on_device_of,
     expect_same_device,

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from kernels_py._arguments import expect_dtype, reject
+from kernels_py._base.arguments import expect_dtype, reject
 from kernels_py.compat._in_place import writes
 
 

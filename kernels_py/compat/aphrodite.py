@@ -2,10 +2,10 @@
 
 import torch
 
-from kernels_py._arguments import expect_width, read_indices, reject
+from kernels_py._base.arguments import expect_width, read_indices, reject
 from kernels_py._formats.exl2_tables import Group, read_groups
-from kernels_py._handles import EXLV2
-from kernels_py._matrices import Exl2Matrix
+from kernels_py._ops.matrices import Exl2Matrix
+from kernels_py.compat._handles import EXLV2
 
 __all__ = ["exl2_gemm", "exl2_make_q_matrix", "make_q_matrix"]
 

@@ -4,13 +4,13 @@ import math
 
 import torch
 
-from exl_ext import make_q4, q4_matmul
-from kernels_py._arguments import reject
-from kernels_py._handles import EXL
+from kernels_py._base.arguments import reject
 from kernels_py.compat import _dense
 from kernels_py.compat._dense import column_remap, half_matmul, half_matmul_cublas, rms_norm, rope_
+from kernels_py.compat._handles import EXL
 from kernels_py.compat._in_place import writes
 from kernels_py.compat._penalties import apply_rep_penalty, rep_penalty
+from kernels_py.compat._q4 import make_q4, q4_matmul
 
 __all__ = [
     "apply_rep_penalty",

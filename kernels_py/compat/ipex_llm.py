@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kernels_py._arguments import reject
+from kernels_py._base.arguments import reject
 from kernels_py.compat._ipex_cache import (
     append_fp8_kv_cache,
     append_kv_cache,

@@ -17,7 +17,7 @@ from attention_cases import (
     whole_storage,
     with_copied_storage,
 )
-from kernels_py import _native
+from kernels_py._runtime import native
 from kernels_py.compat import ipex_llm as ipex
 from support import BF16, FP16, compile_whole, forbidding_syncs, refused
 
@@ -453,7 +453,7 @@ def test_what_the_fast_paths_demand(monkeypatch):
         is_cuda = True
 
     def pretend_kernels_are(module):
-        for table in _native.extensions, _native.extension_of_layout:
+        for table in native.extensions, native.extension_of_layout:
             for name, extension in table.items():
                 monkeypatch.setitem(table, name, dataclasses.replace(extension, module=module))
 

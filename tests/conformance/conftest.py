@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from conformance.registry import OPS, Request
-from kernels_py._plans import Override, overriding
+from kernels_py._runtime.plans import Override, overriding
 from support import GPU_PATHS
 
 

@@ -7,7 +7,7 @@ import torch
 
 from conformance.registry import OPS, Request
 from interfaces import listings
-from kernels_py._native import extensions
+from kernels_py._runtime.native import extensions
 from support import ROOT, Recorder
 
 TAKE_NO_WEIGHTS = {"cleanup", "cleanup_buffers_cuda", "prepare_buffers", "set_tuning_params"}

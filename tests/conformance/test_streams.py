@@ -10,7 +10,7 @@ import torch
 
 from calls import tensors_in
 from conformance.registry import Request
-from kernels_py._plans import overriding
+from kernels_py._runtime.plans import overriding
 from support import LONG_WAIT_CYCLES, ROOT
 
 pytestmark = pytest.mark.gpu

@@ -8,7 +8,7 @@ import attention_cases
 import kinds
 from attention_calls import CopyKv, attention_of
 from calls import FP32, Activation, Align, Experts, Grouped, Norm, Rotary, TopK, skewed_ids, uniform_ids
-from kernels_py._plans import Override, overriding
+from kernels_py._runtime.plans import Override, overriding
 from product_calls import Dequantize, product_with
 from support import BF16, DTYPES, FP16, GPU_PATHS, can_run
 from views import VIEWS

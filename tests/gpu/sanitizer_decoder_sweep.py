@@ -13,13 +13,13 @@ import torch
 import awq_ext
 import awq_ft_ext
 from kernels_py import decode_attention
-from kernels_py._bench.measure import require_close
-from kernels_py._bench.mixture import Experts, Routing
-from kernels_py._bench.samples import Weights
-from kernels_py._native import extension_of_layout
 from kernels_py._ops.attention import decode_attention as masked_attention
 from kernels_py._ops.copy_kv import copy_kv
-from kernels_py._plans import Problem, overriding
+from kernels_py._runtime.native import extension_of_layout
+from kernels_py._runtime.plans import Problem, overriding
+from kernels_py._tools.bench.measure import require_close
+from kernels_py._tools.harness.moe import Experts, Routing
+from kernels_py._tools.harness.samples import Weights
 from kinds import ActOrder
 from support import BF16, DTYPES, FP16, GPU_PATHS
 

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.compiles]
 
 SCRIPT = """
 import torch, kernels_py
-from kernels_py._native import extensions
+from kernels_py._runtime.native import extensions
 
 assert not torch.cuda.is_initialized()
 q, keys, values = torch.randn(2, 4, 64).half(), *torch.randn(2, 2, 4, 99, 64).half()

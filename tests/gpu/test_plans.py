@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kernels_py import force_main_loop
-from kernels_py._plans import Override, Problem
+from kernels_py._runtime.plans import Override, Problem
 from kinds import LAYOUTS, ONE_WIDTH, each_kind, each_layer, only
 from support import (
     FP16,

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpu import sanitizer_decoder_sweep, sanitizer_sweep
-from kernels_py._native import extensions, installed_architectures
+from kernels_py._runtime.native import extensions, installed_architectures
 from kinds import LAYOUTS
 from machine_code import cuobjdump
 from support import ROOT, skip_unless_it_can_run

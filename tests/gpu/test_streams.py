@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kernels_py._plans import overriding
+from kernels_py._runtime.plans import overriding
 from kinds import LAYOUTS, PIPELINES, Gptq, Prefill, each_kind
 from support import FP16, each_gpu_route
 

@@ -13,14 +13,14 @@ import torch
 
 import awq_ext
 from kernels_py import find_solutions, force_main_loop, force_solution
-from kernels_py._bench import timing
-from kernels_py._build.manifest import STEM_OF_LAYOUT
-from kernels_py._cli.tune.quantized import Tuner
-from kernels_py._cli.tune.workloads import Job, Shape
-from kernels_py._plans import current_override
-from kernels_py._tuning import advisor, table
-from kernels_py._tuning.saving import save
-from kernels_py._tuning.table import Layer, Row, Target
+from kernels_py._build.manifest import LAYOUTS
+from kernels_py._runtime.plans import current_override
+from kernels_py._runtime.tuning import advisor, table
+from kernels_py._runtime.tuning.table import Layer, Row, Target
+from kernels_py._tools.harness import timing
+from kernels_py._tools.tune.quantized import Tuner
+from kernels_py._tools.tune.saving import save
+from kernels_py._tools.tune.workloads import Job, Shape
 from kinds import KINDS, PIPELINES, each_kind, only
 from support import BF16, FP16, assert_same, can_run
 
@@ -172,7 +172,7 @@ def test_a_damaged_table_names_its_line_and_the_context_survives(cli, table_path
 
 
 def test_tune_stores_what_the_modules_then_use_and_skips_it_next_time(cli, table_path, few_copies):
-    layouts = list(filter(can_run, STEM_OF_LAYOUT))
+    layouts = list(filter(can_run, LAYOUTS))
     command = "tune", "--shapes", "256x128", "--layouts", *layouts, "gptq_act_order", "--rows", 9
     status, out, err = cli(*command)
     assert status == 0, err

@@ -1,7 +1,7 @@
 import pytest
 
 from fake_card import FakeCard
-from kernels_py._tuning import advisor
+from kernels_py._runtime.tuning import advisor
 
 
 @pytest.fixture

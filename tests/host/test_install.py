@@ -26,7 +26,7 @@ def test_the_installed_python_is_this_checkouts():
 def test_each_module_imports_before_torch(tmp_path, module):
     script = f"""
 import {module}
-from kernels_py._native import extensions
+from kernels_py._runtime.native import extensions
 assert all(extension.module or not extension.is_built for extension in extensions.values())
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernels_py import _cards, _native, _on_demand
-from kernels_py._native import Extension
-from kernels_py._tuning import table
+from kernels_py._runtime import devices, native, on_demand
+from kernels_py._runtime.native import Extension
+from kernels_py._runtime.tuning import table
 
 
 @pytest.fixture
@@ -38,21 +38,21 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(
             importlib.util, "find_spec", lambda name: spec if "kernels_py" in name else find_spec(name)
         )
-        monkeypatch.setattr(_native, "installed_architectures", lambda: installed and installed.split())
-        monkeypatch.setattr(_cards, "names", cards.split)
+        monkeypatch.setattr(native, "installed_architectures", lambda: installed and installed.split())
+        monkeypatch.setattr(devices, "names", cards.split)
         once_started = (cards if visible is None else visible).split
-        monkeypatch.setattr(torch.cuda, "init", lambda: monkeypatch.setattr(_cards, "names", once_started))
-        _native._cards_in_doubt.cache_clear()
-        return _native._choose("_exl_ext")
+        monkeypatch.setattr(torch.cuda, "init", lambda: monkeypatch.setattr(devices, "names", once_started))
+        native._cards_in_doubt.cache_clear()
+        return native._choose("_exl_ext")
 
     state = SimpleNamespace(start=set_up, compiled=lambda: journal.read_text().splitlines(), seconds=0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
-    monkeypatch.delenv(_native.SWITCH)
-    monkeypatch.setattr(_on_demand, "_compile", compile_slowly)
+    monkeypatch.delenv(native.SWITCH)
+    monkeypatch.setattr(on_demand, "_compile", compile_slowly)
     monkeypatch.setattr(Extension, "load", load)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     yield state
-    _native._cards_in_doubt.cache_clear()
+    native._cards_in_doubt.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_the_first_use_compiles_and_the_next_start_finds_it(machine, capsys, ins
 
 
 def test_it_can_be_switched_off(machine, monkeypatch):
-    monkeypatch.setenv(_native.SWITCH, "0")
+    monkeypatch.setenv(native.SWITCH, "0")
     with pytest.raises(RuntimeError, match="holds exl_ext for sm_86, not for sm_90; `awq-kernels compile`"):
         machine.start("sm_86", "sm_90").require()
     assert machine.compiled() == []
@@ -99,8 +99,10 @@ def test_it_can_be_switched_off(machine, monkeypatch):
 def test_a_cached_binary_serves_whatever_the_driver_named(
     machine, monkeypatch, cli, switch, installed, named
 ):
-    monkeypatch.setenv(_native.SWITCH, switch)
-    monkeypatch.setattr("kernels_py._cli.compile.installed_architectures", lambda: installed and [installed])
+    monkeypatch.setenv(native.SWITCH, switch)
+    monkeypatch.setattr(
+        "kernels_py._tools.compile.installed_architectures", lambda: installed and [installed]
+    )
     machine.start(installed, named, visible="sm_86")
     assert cli("compile")[0] == 0
     assert machine.start(installed, named, visible="sm_86").require().endswith("/sm_86/_exl_ext.so")
@@ -114,16 +116,16 @@ def test_commands_load_a_cached_binary_and_compile_none(machine, monkeypatch, cl
     for visible, is_served in ("sm_86", True), ("sm_90", False):
         extension = machine.start(None, "", visible)
         monkeypatch.setattr("kernels_py._cli.extensions", {"_exl_ext": extension})
-        monkeypatch.setattr("kernels_py._cli.info.run", lambda _: 0)
+        monkeypatch.setattr("kernels_py._tools.info.run", lambda _: 0)
         assert (cli("info")[0], extension.module is not None) == (0, is_served)
     assert len(machine.compiled()) == 1
 
 
 def test_a_cached_binary_that_does_not_load_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(_on_demand, "_compile", lambda name, targets, path: path.write_text("no binary"))
-    path = _on_demand.compile_once("_exl_ext", ["sm_86"])
-    extension = Extension("kernels_py._exl_ext", None, False).load(_native._spec_of("_exl_ext", path))
+    monkeypatch.setattr(on_demand, "_compile", lambda name, targets, path: path.write_text("no binary"))
+    path = on_demand.compile_once("_exl_ext", ["sm_86"])
+    extension = Extension("kernels_py._exl_ext", None, False).load(native._spec_of("_exl_ext", path))
     with pytest.raises(RuntimeError, match=re.escape(f"Delete {path} to have it compiled again")):
         extension.require()
 
@@ -145,7 +147,7 @@ def test_a_card_that_is_too_old_starts_no_compile(machine):
 
 def test_other_sources_do_not_find_the_file(machine, monkeypatch):
     machine.start(None, "sm_86").require()
-    monkeypatch.setattr(_on_demand.manifest, "source_digest", lambda _: "changed")
+    monkeypatch.setattr(on_demand.manifest, "source_digest", lambda _: "changed")
     assert machine.start(None, "sm_86").module is None
 
 
@@ -175,7 +177,7 @@ def test_a_killed_compile_holds_nobody_up(machine):
 
 
 def test_the_command_compiles_only_what_the_installed_build_lacks(machine, monkeypatch, cli):
-    monkeypatch.setattr("kernels_py._cli.compile.installed_architectures", lambda: ["sm_86"])
+    monkeypatch.setattr("kernels_py._tools.compile.installed_architectures", lambda: ["sm_86"])
     machine.start("sm_86", "sm_75 sm_89")
     status, out, _ = cli("compile")
     assert (status, len(machine.compiled())) == (0, 4)
@@ -199,8 +201,8 @@ def test_a_failure_names_its_cause_and_leaves_no_file(monkeypatch, tmp_path):
     with pytest.raises(
         RuntimeError, match=r"compiling exl_ext failed: CUDA_HOME is .*nowhere.*_exl_ext\.log"
     ):
-        _on_demand.compile_once("_exl_ext", ["sm_86"])
-    assert _on_demand.find("_exl_ext", ["sm_86"]) is None
+        on_demand.compile_once("_exl_ext", ["sm_86"])
+    assert on_demand.find("_exl_ext", ["sm_86"]) is None
 
 
 def test_cards_are_named_without_starting_them(monkeypatch, tmp_path):
@@ -211,13 +213,13 @@ def test_cards_are_named_without_starting_them(monkeypatch, tmp_path):
         (tmp_path / str(node)).mkdir()
         (tmp_path / str(node) / "properties").write_text(f"simd_count 4\ngfx_target_version {version}\n")
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(_cards, "AMD_NODES", tmp_path)
+    monkeypatch.setattr(devices, "AMD_NODES", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.version, "hip", None)
-    assert _cards.names() == ["sm_120", "sm_86"]
+    assert devices.names() == ["sm_120", "sm_86"]
     monkeypatch.setattr(torch.version, "hip", "7.1")
     monkeypatch.delenv("HSA_OVERRIDE_GFX_VERSION", raising=False)
-    assert _cards.names() == ["gfx1101", "gfx90a"]
+    assert devices.names() == ["gfx1101", "gfx90a"]
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "10.3.0")
-    assert _cards.names() == ["gfx1030"]
+    assert devices.names() == ["gfx1030"]

@@ -4,9 +4,9 @@ import pytest
 
 from fake_card import DEFAULT, PLANS, TARGET, problem
 from kernels_py import find_solutions, force_solution
-from kernels_py._tuning import advisor, table
-from kernels_py._tuning.saving import save
-from kernels_py._tuning.table import Row
+from kernels_py._runtime.tuning import advisor, table
+from kernels_py._runtime.tuning.table import Row
+from kernels_py._tools.tune.saving import save
 from support import BF16, Layer, refused
 
 NARROW, WIDE = PLANS[2], PLANS[5]  # tiles of 8 and 32 tokens

@@ -4,8 +4,9 @@ import pytest
 
 from checkpoints import compressed, gptq
 from fake_card import GPU, TARGET
-from kernels_py._cli import build_parser, info, tune
-from kernels_py._cli.tune.dense import DenseShape
+from kernels_py._cli import build_parser
+from kernels_py._tools import info, tune
+from kernels_py._tools.tune.dense import DenseShape
 from support import BF16, FP16, ROOT
 
 LLAMA = {

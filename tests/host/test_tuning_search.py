@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from fake_card import DEFAULT, PLANS, TARGET, problem
-from kernels_py._bench import timing
-from kernels_py._bench.samples import SAMPLES
-from kernels_py._cli.tune.quantized import Tuner
-from kernels_py._cli.tune.workloads import Job, Shape, prepare
-from kernels_py._tuning import advisor, table
-from kernels_py._tuning.saving import save
+from kernels_py._runtime.tuning import advisor, table
+from kernels_py._tools.harness import timing
+from kernels_py._tools.harness.samples import SAMPLES
+from kernels_py._tools.tune.quantized import Tuner
+from kernels_py._tools.tune.saving import save
+from kernels_py._tools.tune.workloads import Job, Shape, prepare
 from support import FP16, assert_same, each_dtype
 
 CPU = torch.device("cpu")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from kernels_py._tuning import table
-from kernels_py._tuning.saving import save
-from kernels_py._tuning.table import Layer, Row, Target
+from kernels_py._runtime.tuning import table
+from kernels_py._runtime.tuning.table import Layer, Row, Target
+from kernels_py._tools.tune.saving import save
 from support import ROOT
 
 SAMPLE = ROOT / "tests/data/tuning-format-1.csv"  # never regenerate it: users' files look like this

@@ -13,7 +13,7 @@ import torch
 
 import kernels_py
 from kernels_py._cli import build_parser
-from kernels_py._layers.layouts import STORAGES
+from kernels_py._nn.layouts import STORAGES
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -16,8 +16,8 @@ import kernels_py
 import packers
 from checkpoints import gptq, write_tensors
 from kernels_py._cli import main
-from kernels_py._cli.convert import FORMATS
-from kernels_py._layers.layouts import STORAGES
+from kernels_py._nn.layouts import STORAGES
+from kernels_py._tools.convert import FORMATS
 from support import ROOT
 
 DATA = ROOT / "tests/data"

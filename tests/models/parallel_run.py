@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import kernels_py
 from checkpoints import some_tokens
-from kernels_py._layers.weights import Weights
+from kernels_py._formats.weights import Weights
 
 
 def run_model(folder, device):

@@ -25,7 +25,7 @@ from checkpoints import (
 )
 from kernels_py import load_model
 from kernels_py._checkpoints.output import Output
-from kernels_py._cli.convert import FORMATS
+from kernels_py._tools.convert import FORMATS
 from support import BF16, FP16, relative_error
 
 

@@ -10,7 +10,7 @@ import torch
 
 from checkpoints import LOGIT_ERRORS, assert_is_twin, make_pair, random_layer, some_tokens
 from kernels_py import QuantLinear, load_model
-from kernels_py._layers.weights import column_share, row_share
+from kernels_py._formats.weights import column_share, row_share
 from support import FP16, ROOT, assert_same, can_run, relative_error
 
 LAYOUTS = {

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from checkpoints import CACHE, assert_same_tensors, read_tensors
 from kernels_py import load_model
-from kernels_py._cli.convert import FORMATS
+from kernels_py._tools.convert import FORMATS
 from support import BF16, FP16, ROOT
 
 VARIABLE = "AWQ_KERNELS_TEST_CHECKPOINTS"

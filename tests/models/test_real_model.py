@@ -15,7 +15,7 @@ import transformers
 from checkpoints import CACHE, assert_same_tensors, read_tensors
 from kernels_py import FP8Cache, load_model
 from kernels_py._cli import main
-from kernels_py._cli.convert import FORMATS
+from kernels_py._tools.convert import FORMATS
 from real_text import perplexity, tokens_for
 from support import BF16, FP16, ROOT, relative_error
 

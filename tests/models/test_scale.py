@@ -12,8 +12,8 @@ import torch
 
 from checkpoints import make_pair, read_tensors, write_tensors
 from kernels_py import load_model
-from kernels_py._bench.models import write_checkpoint
-from kernels_py._cli.bench import model as model_suite
+from kernels_py._tools.bench import model as model_suite
+from kernels_py._tools.bench.models import write_checkpoint
 from support import FP16
 
 CPU = torch.device("cpu")
@@ -125,7 +125,7 @@ def test_the_model_suite(cli):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("small_model")
 def test_a_wrong_model_is_not_timed(cli, monkeypatch):
-    monkeypatch.setattr("kernels_py._models.self_attention.rotary_neox", lambda *_: None)
+    monkeypatch.setattr("kernels_py._hf.decode.self_attention.rotary_neox", lambda *_: None)
     status, _, err = cli("bench", "--suite", "model", "--modes", "graph")
     assert status == 1
     assert "wrong result" in err

@@ -12,11 +12,23 @@ from torch.nn.attention import SDPBackend
 import awq_ext
 import awq_ft_ext
 import kernels_py
-from kernels_py import _plans
-from kernels_py._bench import contenders, measure, mixture, peers, samples, timing
 from kernels_py._cli import build_parser
-from kernels_py._cli.bench import SUITES, attention, describe_plans, elementwise, experts, summary, tables
-from kernels_py._tuning import saving, table
+from kernels_py._runtime import plans
+from kernels_py._runtime.tuning import table
+from kernels_py._tools.bench import (
+    SUITES,
+    attention,
+    contenders,
+    describe_plans,
+    elementwise,
+    experts,
+    measure,
+    peers,
+    summary,
+    tables,
+)
+from kernels_py._tools.harness import moe, samples, timing
+from kernels_py._tools.tune import saving
 from support import BF16, FP16, can_run, relative_error
 
 CPU = torch.device("cpu")
@@ -226,7 +238,7 @@ def test_only_its_own_row_runs_as_ampere_and_it_keeps_the_main_loop(run_matmul, 
     overrides, gemm = [], awq_ext.gemm_forward_cuda
 
     def recording(*arguments):
-        overrides.append(_plans.current_override())
+        overrides.append(plans.current_override())
         return gemm(*arguments)
 
     monkeypatch.setattr(awq_ext, "gemm_forward_cuda", recording)
@@ -234,12 +246,12 @@ def test_only_its_own_row_runs_as_ampere_and_it_keeps_the_main_loop(run_matmul, 
         out, _ = run_matmul("--peers", "--as-ampere", *(["--main-loop", loop] if loop else []))
     assert dict(rows_of(out))["gemm fp16 as Ampere"] == [8, 8]
     # In each of four cells, four rows make one checked call and three timed ones.
-    assert overrides == ([_plans.Override(loop)] * 12 + [_plans.Override(loop, as_ampere=True)] * 4) * 4
+    assert overrides == ([plans.Override(loop)] * 12 + [plans.Override(loop, as_ampere=True)] * 4) * 4
 
 
 def test_the_header_says_whether_a_tuning_table_is_in_use(table_path, monkeypatch):
     here = table.Target("Card 9000", "cuda13.0-abc")
-    layer = table.Layer.of(_plans.Problem(CPU, 1, 256, 64, 128))
+    layer = table.Layer.of(plans.Problem(CPU, 1, 256, 64, 128))
     monkeypatch.setattr(table.Target, "of", lambda _: here)
     assert "no tuning table" in describe_plans(CPU, None)
     saving.save(table_path, table.Row(here._replace(gpu="another"), layer, 1, "a plan", {}))
@@ -325,8 +337,8 @@ def test_the_experts_suites_floor_reads_the_active_experts_bytes(run_on_cpu, mon
 
 
 def test_no_call_of_a_rotation_reads_an_earlier_ones_expert():
-    stack, ids = mixture.Experts(8, samples.Weights(32, 64, 32, CPU)), torch.tensor([[5, 1], [1, 7]])
-    turns = list(itertools.islice(experts.rotation(stack, ids), 7))
+    stack, ids = moe.Experts(8, samples.Weights(32, 64, 32, CPU)), torch.tensor([[5, 1], [1, 7]])
+    turns = list(itertools.islice(moe.rotation(stack, ids), 7))
     addresses = [
         qweight[expert].data_ptr() for (qweight, *_), renamed in turns for expert in renamed.unique()
     ]

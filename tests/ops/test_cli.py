@@ -13,8 +13,9 @@ import awq_v2_ext
 import exl_ext
 import exlv2_ext
 import kernels_py
-from kernels_py._cli import availability, check
-from kernels_py._native import Extension, extensions
+from kernels_py._runtime.native import Extension, extensions
+from kernels_py._tools import check
+from kernels_py._tools.harness import availability
 from support import can_run
 
 FUNCTIONS = {

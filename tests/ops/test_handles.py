@@ -13,7 +13,7 @@ import exl_ext
 import exlv2_ext
 import kinds
 import packers
-from kernels_py._handles import EXL
+from kernels_py.compat._handles import EXL
 from support import FP16, NONE, assert_same, refused
 
 KINDS = kinds.only("gptq", "gptq-v2", "act-order", "act-order-v2", "exl2")

@@ -8,7 +8,7 @@ from attention_calls import CopyKv, attention_of
 from attention_cases import Plain
 from calls import Activation, Align, Experts, Grouped, Norm, Rotary, TopK, uniform_ids
 from kernels_py import QuantLinear
-from kernels_py._layers.layouts import STORAGES
+from kernels_py._nn.layouts import STORAGES
 from product_calls import product_with
 from support import ERROR_LIMITS, FP16, Layer, assert_same, each_dtype, refused, relative_error
 

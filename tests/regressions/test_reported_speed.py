@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import awq_ext
-from kernels_py._bench import timing
-from kernels_py._plans import Problem
+from kernels_py._runtime.plans import Problem
+from kernels_py._tools.harness import timing
 from support import ERROR_LIMITS, FP16, Layer, relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]

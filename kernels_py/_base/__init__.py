@@ -1,0 +1,1 @@
+"""What every layer uses: argument checks, rules for gradients, and folders on disk."""

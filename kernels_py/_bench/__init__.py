@@ -1,1 +1,0 @@
-"""The benchmark behind `awq-kernels bench` (docs/performance.md)."""

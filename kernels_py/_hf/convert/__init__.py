@@ -1,0 +1,1 @@
+"""Rewriting a checkpoint in another format."""

@@ -1,0 +1,136 @@
+"""Rewrites a checkpoint in a 4-bit format, one shard at a time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+from transformers.pytorch_utils import Conv1D
+
+from kernels_py._checkpoints.checkpoint import Checkpoint
+from kernels_py._checkpoints.configs import Contents, write_config
+from kernels_py._checkpoints.formats import FORMATS
+from kernels_py._checkpoints.output import writing
+from kernels_py._checkpoints.scheme import CONFIG_KEYS
+from kernels_py._hf.convert.recipes import Recipe, repacking, rounding
+from kernels_py._hf.modules.packed import dequantize
+from kernels_py._hf.survey.skeleton import build_skeleton
+from kernels_py._hf.survey.survey import NUMBER, Survey, survey
+
+
+class Report(NamedTuple):
+    packed: int
+    group_sizes: list[int]
+    left_dense: dict[str, str]  # name to reason
+    left_out: list[str]  # files
+    is_symmetric: bool
+    nbytes: int
+
+
+def rewrite(
+    checkpoint: Checkpoint,
+    folder: Path,
+    format_name: str,
+    group_size: int | None,
+    device: torch.device,
+    trust_remote_code: bool,
+) -> Report:
+    if folder.is_relative_to(checkpoint.folder.resolve()):
+        raise ValueError(f"{folder} lies within the input, which is never written to")
+    model = build_skeleton(checkpoint, trust_remote_code)
+    found = survey(model, checkpoint)
+    if checkpoint.scheme is None:
+        recipes, refused = rounding(model, checkpoint, found, format_name, group_size)
+    else:
+        recipes, refused = repacking(checkpoint, found, format_name), {}
+    dequantized = {key: layer for layer in found.dequantized.values() for key in layer.keys()}  # noqa: SIM118
+    refused |= {
+        layer.name: "few readers take it packed, so it is dequantized" for layer in dequantized.values()
+    }
+    if not recipes:
+        reasons = [f"; {name}: {reason}" for name, reason in refused.items()]
+        raise ValueError(f"no layer can be packed{''.join(reasons[:1])}")
+    sizes = sorted({recipe.group_size for recipe in recipes.values()})
+    if group_size is not None and sizes != [group_size]:
+        raise ValueError(f"the input has groups of {sizes}; another size would take a second rounding")
+
+    for path in found.concatenated:
+        raise ValueError(f"{path} is stored in parts, which other readers of {format_name} would not find")
+    if format_name == "compressed-tensors" and any(type(each) is Conv1D for each in model.modules()):
+        raise ValueError("compressed-tensors cannot pack Conv1D layers; it would fill them at random")
+
+    contents = _contents(model, checkpoint, found, recipes)
+    config = _without_quantization(checkpoint.config) | {
+        "quantization_config": write_config(format_name, contents)
+    }
+    shards = checkpoint.shards
+    keys_of_file: dict[Path, list[str]] = {file: [] for file in shards.files}
+    for key, entry in shards.entries.items():
+        keys_of_file[entry.file].append(key)
+    layer_of_key = {key: name for name, recipe in recipes.items() for key in recipe.keys}
+    total = sum(entry.nbytes for entry in shards.entries.values())
+
+    def add(key: str, tensor: Tensor) -> None:
+        module, dot, name = key.rpartition(".")
+        output.add(found.names.in_full(module) + dot + name, tensor)
+
+    with (
+        writing(folder, config, len(shards.files)) as output,
+        tqdm(total=total, unit="B", unit_scale=True, desc="Converting") as progress,
+    ):
+        for keys in keys_of_file.values():
+            for key in keys:
+                if layer := dequantized.get(key):
+                    if key.endswith(f".{FORMATS[layer.format].codes}"):
+                        weight = dequantize(layer, layer.fetch(shards), checkpoint.natural_dtype())
+                        add(f"{layer.name}.weight", weight)
+                elif (name := layer_of_key.get(key)) is None:
+                    add(key, shards.read(key))
+                elif key == recipes[name].keys[0]:  # its other tensors may lie in other shards
+                    for part, tensor in _stored_form(recipes[name], format_name, contents, device).items():
+                        add(f"{name}.{part}", tensor)
+                progress.update(shards.entries[key].nbytes)
+            output.write_shard()
+        left_out = output.copy_companions(checkpoint.folder, shards.files)
+    return Report(len(recipes), sizes, refused, left_out, contents.is_symmetric, output.nbytes)
+
+
+def _stored_form(
+    recipe: Recipe, format_name: str, contents: Contents, device: torch.device
+) -> dict[str, Tensor]:
+    tensors = FORMATS[format_name].write(recipe.make(device))
+    tensors.pop("weight_g_idx", None)
+    if contents.is_symmetric:
+        tensors.pop("weight_zero_point", None)
+    return tensors
+
+
+def _contents(model: Any, checkpoint: Checkpoint, found: Survey, recipes: Mapping[str, Recipe]) -> Contents:
+    matrices = [
+        name
+        for name, entries in checkpoint.modules().items()
+        if name not in recipes and "weight" in entries and len(entries["weight"].shape) == 2
+    ]
+    matrices += [layer.name for layer in found.dequantized.values()]
+    packed = {found.names.module_of(name) for name in recipes}
+    linears = [path for path, module in found.names.modules.items() if isinstance(module, nn.Linear)]
+    head = model.get_output_embeddings()
+    return Contents(
+        {found.names.in_full(name): recipe.group_size for name, recipe in recipes.items()},
+        [found.names.in_full(name) for name in matrices if NUMBER.search(f"{name}.")],
+        [path for path in linears if path not in packed],
+        all(recipe.is_symmetric for recipe in recipes.values()),
+        any(recipe.has_act_order for recipe in recipes.values()),
+        any(found.names.modules[path] is head for path in found.linears),
+        checkpoint.scheme.config.get("kv_cache_scheme") if checkpoint.scheme else None,
+    )
+
+
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(value) if key == "text_config" and value else value
+        for key, value in config.items()
+        if key not in CONFIG_KEYS
+    }

@@ -1,0 +1,1 @@
+"""What speeds up a decoding step: attention, the FP8 cache and CUDA graphs."""

@@ -1,0 +1,1 @@
+"""Loading a packed model, and saving it again."""

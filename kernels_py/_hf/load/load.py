@@ -1,0 +1,87 @@
+"""Loads a quantized checkpoint as a transformers model on this package's layers."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import GenerationConfig
+
+from kernels_py._base.arguments import FLOAT_DTYPES, reject
+from kernels_py._checkpoints.checkpoint import open_checkpoint
+from kernels_py._checkpoints.documents import read_json
+from kernels_py._hf.load.adapters import apply_adapter, has_adapter
+from kernels_py._hf.load.quantizer import PackedConfig, Request
+from kernels_py._hf.load.sharding import dense_share
+from kernels_py._hf.survey.skeleton import build_skeleton
+from kernels_py._hf.survey.survey import survey
+from kernels_py._nn.collectives import Team
+
+_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "auto": None}
+
+
+def load_model(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | str | None = None,
+    device_map: str | dict[str, Any] | None = None,
+    tensor_parallel: "bool | dist.ProcessGroup" = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Loads an AWQ, GPTQ, compressed-tensors or EXL2 checkpoint from a folder or the Hugging Face hub.
+
+    `device` defaults to the GPU if there is one, and `dtype` to that of the checkpoint's dense weights.
+    `device_map` is transformers'. With `tensor_parallel`, each rank of the default process group, or of the
+    one given, loads its share of the model.
+    """
+    chosen = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+    if chosen is not None and chosen not in FLOAT_DTYPES:
+        reject("dtype", "torch.float16 or torch.bfloat16", repr(dtype))
+    if device_map is not None and (device is not None or tensor_parallel):
+        reject("device_map", "None, with a device or with tensor_parallel", repr(device_map))
+    team = Team.of(None if tensor_parallel is True else tensor_parallel) if tensor_parallel else None
+    target = _choose_device(device, team) if device_map is None else None
+
+    checkpoint = open_checkpoint(name_or_folder, revision)
+    if checkpoint.scheme is None:
+        raise ValueError(f"{name_or_folder} is not quantized; `awq-kernels convert` can round it to 4 bits")
+    is_adapted = has_adapter(checkpoint.folder)
+    if is_adapted and team and team.size > 1:
+        raise ValueError(
+            f"{name_or_folder} holds an adapter, which a model that is split over ranks cannot take"
+        )
+    skeleton = build_skeleton(checkpoint, trust_remote_code)
+    found = survey(skeleton, checkpoint)
+    team = team if team and team.size > 1 else None
+    request = Request(checkpoint, found, target, team)
+    skeleton.config.quantization_config = PackedConfig(checkpoint.scheme.config, request)
+    settings = checkpoint.folder / "generation_config.json"
+    model = type(skeleton).from_pretrained(
+        None,
+        config=skeleton.config,
+        state_dict=dense_share(skeleton, found, checkpoint.shards, team),
+        dtype=chosen or checkpoint.natural_dtype(),
+        device_map=device_map,
+        generation_config=GenerationConfig.from_dict(read_json(settings)) if settings.exists() else None,
+    )
+    model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
+    if is_adapted:
+        apply_adapter(model, checkpoint.folder)
+    return model
+
+
+def _choose_device(given: torch.device | str | int | None, team: Team | None) -> torch.device:
+    if given is None and not torch.cuda.is_available():
+        return torch.device("cpu")
+    if given is None:
+        given = (
+            int(os.environ["LOCAL_RANK"])
+            if team and "LOCAL_RANK" in os.environ
+            else torch.cuda.current_device()
+        )
+    device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        reject("device", f"one of the {torch.cuda.device_count()} GPUs that torch sees, or the CPU", device)
+    return device

@@ -1,0 +1,257 @@
+"""A mixture's packed experts, in place of transformers' two 3-D parameters."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernels_py._base.gradients import needs_gradient
+from kernels_py._checkpoints.layer import StoredLayer, blaming
+from kernels_py._formats.weights import Weights, has_equal_runs, in_layout, join_columns, take_columns
+from kernels_py._hf.modules.blocks import gated, is_silu
+from kernels_py._hf.modules.packed import Held, Origin, PackedModule, Split
+from kernels_py._hf.survey.names import DOWN, roles_of
+from kernels_py._hf.survey.survey import DenseProjection, name_among_experts
+from kernels_py._nn.collectives import Team
+from kernels_py._ops.grouped import BLOCK_SIZE, awq_grouped_gemm
+from kernels_py._ops.routing import MAX_EXPERTS, moe_align, most_blocks
+
+
+class _Stack(Held):
+    """A matrix of each expert, in the GEMM layout with a leading axis."""
+
+    @classmethod
+    def of(cls, count: int, matrix: Callable[[int], Weights]) -> "_Stack":
+        first = matrix(0)
+        stacks = {name: tensor.new_empty(count, *tensor.shape) for name, tensor in first.tensors.items()}
+        for expert in range(count):
+            for name, tensor in (matrix(expert) if expert else first).tensors.items():
+                stacks[name][expert] = tensor
+        return cls._holding(first._replace(tensors=stacks))
+
+    def matrix(self, expert: int) -> Weights:
+        weights = self._weights()
+        return weights._replace(tensors={name: tensor[expert] for name, tensor in weights.tensors.items()})
+
+    def multiply_by(self, expert: int, x: Tensor) -> Tensor:
+        return self._multiply(x, [self.get_buffer(name)[expert] for name in self._weight_names])
+
+    def multiply_slots(self, x: Tensor, shares: Tensor, routing: Sequence[Tensor], weighs: bool) -> Tensor:
+        self._note_capture(x)
+        return awq_grouped_gemm(x, *self._storage.operands(self), shares, *routing, weighs)
+
+
+class _DenseProjections(nn.Module):
+    """Of one expert. The keys of its packed ones pass through here too."""
+
+    def __init__(self, packed: Iterable[str]) -> None:
+        super().__init__()
+        self._packed = frozenset(packed)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        own = {
+            key: tensor
+            for key, tensor in state_dict.items()
+            if f"{name_among_experts(key.rpartition('.')[0])}." not in self._packed
+        }
+        super()._load_from_state_dict(own, prefix, *args, **kwargs)
+
+
+class PackedExperts(PackedModule):
+    """Experts that the GEMM layout can hold run as one grouped product. Others, and training, take turns."""
+
+    gate_up: _Stack | None  # only up, where the experts have no gate
+    down: _Stack | None
+    _absent_names = frozenset({"gate_up_proj", "up_proj", "down_proj"})
+
+    def __init__(
+        self,
+        layers: Sequence[StoredLayer | DenseProjection],
+        original: nn.Module,
+        dtype: torch.dtype,
+        team: Team | None,
+    ) -> None:
+        """`layers` are each expert's projections in turn."""
+        roles = roles_of(original)
+        origins = {
+            f"{name_among_experts(layer.name)}.": Origin(
+                layer, team and Split("rows" if role == DOWN else "columns", team)
+            )
+            for layer, role in zip(layers, itertools.cycle(roles))
+            if isinstance(layer, StoredLayer)
+        }
+        super().__init__(origins, dtype)
+        self._names = [name_among_experts(layer.name) for layer in layers]
+        self._index_of = {
+            origins[f"{name}."]: i for i, name in enumerate(self._names) if f"{name}." in origins
+        }
+        self._per_expert, self.num_experts = len(roles), len(layers) // len(roles)
+        self.act_fn, self._team = original.get_submodule("act_fn"), team
+        self.register_module("gate_up", None)
+        self.register_module("down", None)
+        self.apart = nn.ModuleDict()  # by index among the projections
+
+    @property
+    def holder(self) -> "PackedExperts":
+        return self
+
+    def add_dense(self, name: str, weight: Tensor) -> None:
+        """A projection that is not packed, under its name in the checkpoint."""
+        number, projection = name.split(".")
+        linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        linear.weight = nn.Parameter(weight.to(self.anchor, copy=True))
+        if number not in self._modules:
+            self.add_module(number, _DenseProjections(self.origins.keys()))
+        self.get_submodule(number).add_module(projection, linear)
+
+    def weights_of(self, origin: Origin) -> Weights:
+        if self.gate_up is None:
+            return self._held_apart(origin)._weights()
+        return in_layout(self._in_stack(origin), origin.stored.layout)
+
+    def hold(self, changes: Mapping[Origin, Weights]) -> None:
+        if self.apart:
+            for origin, weights in changes.items():
+                self._held_apart(origin)._become(self._alone(origin, weights))
+        elif self.gate_up is not None and all(
+            _fits(w, self._in_stack(origin)) for origin, w in changes.items()
+        ):
+            for origin, weights in changes.items():
+                with torch.inference_mode():  # which may write to either kind of tensor
+                    for name, tensor in self._in_gemm(weights).tensors.items():
+                        self._in_stack(origin).tensors[name].copy_(tensor)
+        else:
+            if self.gate_up is not None:
+                self.gate_up._expect_no_graph()
+            self._arrange([changes.get(origin) or self.weights_of(origin) for origin in self._index_of])
+
+    def _arrange(self, weights: Sequence[Weights]) -> None:
+        step, apart, gate_up, down = self._per_expert, nn.ModuleDict(), None, None
+
+        def joined(start: int, stop: int) -> Weights:
+            return join_columns([self._in_gemm(each) for each in weights[start:stop]])
+
+        if self.num_experts <= MAX_EXPERTS and len(weights) == len(self._names) and _can_stack(weights, step):
+            gate_up = _Stack.of(
+                self.num_experts, lambda expert: joined(step * expert, step * (expert + 1) - 1)
+            )
+            down = _Stack.of(
+                self.num_experts, lambda expert: joined(step * (expert + 1) - 1, step * (expert + 1))
+            )
+        else:
+            for (origin, index), each in zip(self._index_of.items(), weights, strict=True):
+                apart[str(index)] = self._alone(origin, each)
+        self.apart, self.gate_up, self.down, self.is_filled = apart, gate_up, down, True
+
+    def _in_gemm(self, weights: Weights) -> Weights:
+        return in_layout(weights.copied_to(self.anchor.device), "gemm")
+
+    def _alone(self, origin: Origin, weights: Weights) -> Held:
+        with blaming(origin.stored.name):
+            return Held._holding(weights.copied_to(self.anchor.device))
+
+    def _held_apart(self, origin: Origin) -> Held:
+        held = self.apart[str(self._index_of[origin])]
+        assert isinstance(held, Held)
+        return held
+
+    def _in_stack(self, origin: Origin) -> Weights:
+        """Views."""
+        assert self.gate_up is not None
+        assert self.down is not None
+        expert, place = divmod(self._index_of[origin], self._per_expert)
+        if place == self._per_expert - 1:
+            return self.down.matrix(expert)
+        inner = self.down.in_features
+        return take_columns(self.gate_up.matrix(expert), place * inner, inner)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, shares = hidden_states.to(self.activation_dtype), top_k_weights.float()
+        if self._team:
+            x, shares = self._team.fan_out(x), self._team.fan_out(shares)
+        stacks: dict[str, Any] = self._modules  # much quicker than a module's attributes
+        if stacks["gate_up"] is None or needs_gradient(x, shares):
+            y = self._in_turns(x, top_k_index, shares)
+        else:
+            y = self._at_once(stacks["gate_up"], stacks["down"], x, top_k_index, shares)
+        return (self._team.add_up(y) if self._team else y).to(hidden_states.dtype)
+
+    def _at_once(self, gate_up: _Stack, down: _Stack, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        slots = chosen.numel()
+        blocks = most_blocks(slots, self.num_experts, BLOCK_SIZE)
+        routing = [x.new_full([BLOCK_SIZE * blocks], slots, dtype=torch.int32)]
+        routing += [routing[0].new_empty(blocks), routing[0].new_empty(1)]
+        moe_align(chosen, self.num_experts, BLOCK_SIZE, *routing)
+        inner = self._gated(gate_up.multiply_slots(x.unsqueeze(1), shares, routing, False))
+        return down.multiply_slots(inner, shares, routing, True).sum(1)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _in_turns(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        slots = chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount(minlength=self.num_experts).tolist()
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert, taken in itertools.islice(enumerate(slots.split(counts)), self.num_experts):
+            if len(taken):
+                tokens = taken // chosen.shape[1]
+                total.index_add_(0, tokens, self._one(expert, x[tokens]) * shares.flatten()[taken, None])
+        return total.to(x.dtype)
+
+    def _one(self, expert: int, x: Tensor) -> Tensor:
+        if self.gate_up is not None and self.down is not None:
+            return self.down.multiply_by(expert, self._gated(self.gate_up.multiply_by(expert, x)))
+        *first, down = (
+            self.apart[str(index)] if str(index) in self.apart else self.get_submodule(self._names[index])
+            for index in range(self._per_expert * expert, self._per_expert * (expert + 1))
+        )
+        inner = self.act_fn(first[0](x))
+        y: Tensor = down(inner * first[1](x) if len(first) > 1 else inner)
+        return y
+
+    def _gated(self, both: Tensor) -> Tensor:
+        inner: Tensor
+        if self._per_expert == 2:
+            inner = self.act_fn(both)
+        elif is_silu(self.act_fn, both) and not needs_gradient(both):
+            inner = gated(both)
+        else:
+            gate, up = both.chunk(2, -1)
+            inner = self.act_fn(gate) * up
+        return inner
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        strays = (key[len(prefix) :] for key in state_dict if key.startswith(prefix) and ".lora_" in key)
+        if any(
+            f"{name_among_experts(key.partition('.lora_')[0])}." in self.origins or not key[0].isdigit()
+            for key in strays
+        ):
+            # peft would only warn.
+            raise RuntimeError(f"the adapter changes {prefix[:-1]}, but packed experts take no adapter")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return f"num_experts={self.num_experts}"
+
+
+def _fits(weights: Weights, place: Weights) -> bool:
+    return has_equal_runs(weights) and weights.tensors["scales"].dtype == place.tensors["scales"].dtype
+
+
+def _can_stack(weights: Sequence[Weights], per_expert: int) -> bool:
+    """The GEMV layouts' padding and offsets might not come back from GEMM's bit for bit."""
+    kinds = {
+        (
+            index % per_expert == per_expert - 1,
+            each.group_size,
+            each.tensors.get("scales", torch.empty(0)).dtype,
+        )
+        for index, each in enumerate(weights)
+    }
+    return len(kinds) == 2 and all(
+        each.layout in ("gemm", "gptq") and has_equal_runs(each) for each in weights
+    )

@@ -1,0 +1,131 @@
+"""Packed layers that a module calls with one input, held as one matrix where their formats allow."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from kernels_py._checkpoints.layer import blaming
+from kernels_py._formats.weights import Weights, can_join, join_columns, take_columns
+from kernels_py._hf.modules.edits import has_hooks, has_stock_forward, own_forward
+from kernels_py._hf.modules.packed import Held, Origin, give
+
+if TYPE_CHECKING:
+    from kernels_py._hf.modules.linear import PackedLinear
+
+
+class Siblings:
+    """Within one call of their parent, the first of them to be called computes for all."""
+
+    def __init__(self, members: Sequence["PackedLinear"]) -> None:
+        self.members, self.are_joined = list(members), False
+        self.widths: list[int] = []
+        self._names: Sequence[str] = ()
+        self._may_share = self._trusts_parent = False
+        # One attribute, so that a call from another thread can only cause a product to be repeated.
+        self._waiting: tuple[Tensor, object, dict[int, Tensor]] | None = None
+        for index, member in enumerate(members):
+            member.siblings, member.index = self, index
+
+    def belong_to(self, parent: nn.Module, names: Sequence[str]) -> None:
+        self._names = names
+        parent.register_load_state_dict_pre_hook(self._load_together)
+
+    def weights_of(self, origin: Origin) -> Weights:
+        index = next(member.index for member in self.members if member.origins[""] is origin)
+        product, start, count = self.columns_of(index)
+        return take_columns(product._weights(), start, count)
+
+    def hold(self, changes: Mapping[Origin, Weights]) -> None:
+        parts = []
+        for member in self.members:
+            origin = member.origins[""]
+            parts.append((changes.get(origin) or self.weights_of(origin)).copied_to(member.anchor.device))
+        are_joined = len(parts) > 1 and can_join(parts)
+        widths = [part.n for part in parts]
+        products = []
+        for member, part in zip(self.members, [join_columns(parts)] if are_joined else parts, strict=False):
+            with blaming(member.origins[""].stored.name):
+                products.append(Held._holding(part))
+        present = [member.product for member in self.members if member.product is not None]
+        if len(present) == len(products):
+            for old, new in zip(present, products, strict=True):
+                old._become(new)
+            return
+        for old in present:
+            old._expect_no_graph()
+        for member, product in itertools.zip_longest(self.members, products):
+            member.product, member.is_filled = product, True
+        self.are_joined, self.widths = are_joined, widths
+
+    def _load_together(self, parent: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        """One at a time, act-order layers would part and join again, at a new address."""
+        changes: dict[Origin, dict[str, Tensor]] = {}
+        for name, member in zip(self._names, self.members, strict=True):
+            if parent._modules.get(name) is member and not member._load_state_dict_pre_hooks:
+                changes |= member.changes_in(state_dict, f"{prefix}{name}.")
+        give(self, changes, self.members[0].activation_dtype)
+
+    def columns_of(self, index: int) -> tuple[Held, int, int]:
+        product = self.members[0 if self.are_joined else index].product
+        assert product is not None
+        return product, sum(self.widths[:index]) if self.are_joined else 0, self.widths[index]
+
+    def open(self, parent: nn.Module, trusts_parent: bool) -> None:
+        """Until `close`, they share. `trusts_parent` says that its own code leaves their input alone."""
+        self._trusts_parent = trusts_parent
+        is_hooked = any(child is not None and has_hooks(child) for child in parent._modules.values())
+        self._may_share = (
+            self.are_joined
+            and not is_hooked
+            and all(
+                _leaves_input_alone(parent._modules.get(name), member)
+                for name, member in zip(self._names, self.members, strict=True)
+            )
+        )
+
+    def close(self) -> None:
+        self._may_share, self._waiting = False, None
+
+    def output_of(self, index: int, x: Tensor) -> Tensor:
+        has_version = not torch.compiler.is_compiling() and not x.is_inference()
+        state = x._version if has_version else None, torch.is_grad_enabled()
+        waiting = self._waiting
+        if waiting is not None and waiting[0] is x and waiting[1] == state and index in waiting[2]:
+            outputs = waiting[2]
+        else:
+            outputs = dict(enumerate(self.members[0].multiply(x).split_with_sizes(self.widths, -1)))
+        y = outputs.pop(index)
+        keeps = outputs and self._may_share and (has_version or self._trusts_parent)
+        self._waiting = (x, state, outputs) if keeps else None
+        # Model code may view it in any shape, and autograd forbids writing to a part of a split.
+        return y.clone(memory_format=torch.contiguous_format) if y.requires_grad else y.contiguous()
+
+
+def _leaves_input_alone(child: nn.Module | None, member: nn.Module) -> bool:
+    """A write to an inference tensor, or through `.data`, leaves no trace to check for."""
+    while child is not None and not has_hooks(child):
+        if "forward" in child.__dict__ and own_forward(child) is not None:
+            return False
+        if child is member:
+            return True
+        child = child._modules.get("base_layer") if type(child).__module__.startswith("peft.") else None
+    return False
+
+
+def call_sharing(parent: nn.Module, groups: Sequence[Siblings], *args: Any, **kwargs: Any) -> Any:
+    """Runs the forward method of `parent`'s class."""
+    for group in groups:
+        group.open(parent, has_stock_forward(parent))
+    try:
+        return type(parent).forward(parent, *args, **kwargs)
+    finally:
+        for group in groups:
+            group.close()
+
+
+def share_within(parent: nn.Module, groups: Sequence[Siblings]) -> None:
+    parent.forward = functools.partial(call_sharing, parent, groups)

@@ -1,0 +1,186 @@
+"""What the modules that stand for a checkpoint's packed layers share."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from kernels_py._base.arguments import FLOAT_DTYPES
+from kernels_py._checkpoints.formats import FORMATS
+from kernels_py._checkpoints.layer import Features, StoredLayer, blaming, for_activations
+from kernels_py._formats.weights import Weights, column_share, row_share
+from kernels_py._nn.collectives import Team
+from kernels_py._nn.linear import QuantLinear
+from kernels_py._nn.watched import unwatched, watched
+
+
+class Split(NamedTuple):
+    axis: Literal["columns", "rows"]
+    team: Team
+
+    def share_of(self, weights: Weights) -> Weights:
+        return (column_share if self.axis == "columns" else row_share)(
+            weights, self.team.rank, self.team.size
+        )
+
+
+class Held(QuantLinear):
+    """The form that the kernels read. Its owner saves and loads it, in the checkpoint's form."""
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+class Reading(NamedTuple):
+    weights: Weights  # this rank's, which may be views of the checkpoint's tensors
+    kept: dict[str, Tensor]  # small tensors that the weights would not give back
+
+
+class Origin:
+    """A layer's way from its checkpoint's tensors, and back to the same bits."""
+
+    def __init__(self, stored: StoredLayer, split: Split | None) -> None:
+        self.stored, self.split = stored, split
+        self.kept: dict[str, Tensor] = {}
+
+    def read(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Reading:
+        weights = self.stored.read(tensors)
+        with blaming(self.stored.name):
+            weights = for_activations(weights, dtype)
+            if self.split:
+                return Reading(self.split.share_of(weights), {})
+        format_ = FORMATS[self.stored.format]
+        written = format_.write(weights)
+        kept = {
+            name: tensor.to("cpu", copy=True)
+            for name, tensor in tensors.items()
+            if name != format_.codes and not (name in written and written[name].to(tensor).equal(tensor))
+        }
+        return Reading(weights, kept)
+
+    def write(self, weights: Weights) -> dict[str, Tensor]:
+        """New tensors on the CPU, so that saving needs no more GPU memory than one layer's."""
+        if self.split:
+            raise RuntimeError("a model that is split over ranks has no state dict; its checkpoint stands")
+        written = FORMATS[self.stored.format].write(weights)
+        for name, original in self.kept.items():
+            held = written.get(name)
+            has_changed = held is not None and held.is_floating_point() and not original.to(held).equal(held)
+            if not has_changed:
+                written[name] = original
+        with torch.inference_mode(False):  # so that they can be watched
+            return {
+                name: written[name].contiguous().to("cpu", entry.dtype, copy=True)
+                for name, entry in self.stored.entries.items()
+            }
+
+
+class Holder(Protocol):
+    """Keeps the weights of layers that run together."""
+
+    def weights_of(self, origin: Origin) -> Weights:
+        """In its layout."""
+
+    def hold(self, changes: Mapping[Origin, Weights]) -> None:
+        """Copies them, to the present addresses where it can. The first call gives every origin's."""
+
+
+def give(holder: Holder, tensors: Mapping[Origin, Mapping[str, Tensor]], dtype: torch.dtype) -> None:
+    """`tensors` are in the checkpoint's form."""
+    readings = {origin: origin.read(own, dtype) for origin, own in tensors.items()}
+    if readings:
+        holder.hold({origin: reading.weights for origin, reading in readings.items()})
+    for origin, reading in readings.items():
+        origin.kept = reading.kept
+
+
+class PackedModule(nn.Module):
+    """It takes a dense module's place before transformers loads the model, and is filled afterwards."""
+
+    anchor: Tensor
+    # Of the dense module's tensors and the checkpoint's. Nothing would read an attribute of such a name.
+    _absent_names: frozenset[str] = frozenset()
+
+    def __init__(self, origins: Mapping[str, Origin], dtype: torch.dtype) -> None:
+        """The keys of `origins` go between this module's prefix and the tensors' names."""
+        nn.Module.__init__(self)
+        self.origins, self.is_filled, self._loaded_dtype = dict(origins), False, dtype
+        # Gets the device and the dtype that the module is given, even while it is empty.
+        self.register_buffer("anchor", torch.empty(1, dtype=dtype), persistent=False)
+        self._is_hf_initialized = True
+        self._revisions: Counter[str] = Counter()
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        dtype = self.anchor.dtype
+        return dtype if dtype in FLOAT_DTYPES else self._loaded_dtype
+
+    @property
+    def holder(self) -> Holder:
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._absent_names:
+            raise RuntimeError(f"a packed module's {name} cannot be replaced; use load_state_dict")
+        super().__setattr__(name, value)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for infix, origin in self.origins.items() if self.is_filled else ():
+            for name, tensor in origin.write(self.holder.weights_of(origin)).items():
+                destination[prefix + infix + name] = watched(tensor, self, infix + name, is_a_copy=True)
+
+    def _after_write(self, name: str, tensor: Tensor) -> None:
+        give(self.holder, self.changes_in({name: tensor}, ""), self.activation_dtype)
+
+    def changes_in(self, state_dict: Mapping[str, Any], prefix: str) -> dict[Origin, dict[str, Tensor]]:
+        """All the tensors of each origin that `state_dict` changes."""
+        changes = {}
+        for infix, origin in self.origins.items():
+            keys = {
+                name: key for name in origin.stored.entries if (key := prefix + infix + name) in state_dict
+            }
+            if not keys:
+                continue
+            present = origin.write(self.holder.weights_of(origin))
+            incoming = {name: unwatched(state_dict[key]).to(present[name]) for name, key in keys.items()}
+            for name, tensor in incoming.items():
+                if (wanted := present[name].shape) != tensor.shape:
+                    raise RuntimeError(f"{keys[name]} has the shape {list(tensor.shape)}, not {list(wanted)}")
+            if changed := [name for name, tensor in incoming.items() if not tensor.equal(present[name])]:
+                changes[origin] = present | incoming
+                self._revisions.update(infix + name for name in changed)
+        return changes
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        unknown: list[str] = []  # to torch, which runs the hooks
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
+        )
+        keys = {prefix + infix + name for infix, each in self.origins.items() for name in each.stored.entries}
+        missing_keys += sorted(keys - state_dict.keys())
+        unexpected_keys += [key for key in unknown if key not in keys]
+        give(self.holder, self.changes_in(state_dict, prefix), self.activation_dtype)
+
+
+def dequantize(stored: StoredLayer, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+    """From what `stored.fetch` gives, to [N, K], as nn.Linear and nn.Embedding hold it."""
+    k, n, _ = stored.features
+    tensors, padded = FORMATS[stored.format].aligned(dict(tensors), n)
+    weights = stored._replace(features=Features(k, padded, False)).read(tensors)
+    with blaming(stored.name):
+        layer = QuantLinear._holding(for_activations(weights, dtype))
+    return layer._storage.dense(dtype, *layer._storage.operands(layer)).T[:n].contiguous()

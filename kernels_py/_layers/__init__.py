@@ -1,1 +1,0 @@
-"""QuantLinear, and for each layout a storage that knows its buffers."""

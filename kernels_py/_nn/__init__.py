@@ -1,0 +1,1 @@
+"""QuantLinear, tensor parallelism, decode attention and KV caches, for any PyTorch program."""

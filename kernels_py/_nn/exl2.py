@@ -1,0 +1,83 @@
+"""EXL2 layers, whose tensors take their shapes from the checkpoint."""
+
+from typing import Any
+
+import torch
+
+from kernels_py._base.arguments import expect_scales_for, expect_shape, reject
+from kernels_py._formats import exl2, reference
+from kernels_py._formats.common import ceil_div
+from kernels_py._formats.pack_exl2 import COLUMN_MULTIPLE, pack_exl2, padded_columns
+from kernels_py._nn.storage import Bits, GroupSize, Storage, expect_multiple
+from kernels_py._ops import matmul as _ops
+from kernels_py._ops.matrices import Exl2Matrix
+
+
+class Exl2Storage(Storage):
+    n_multiple = COLUMN_MULTIPLE  # any other N is padded
+    derived_names = ("chunks", "sources")
+
+    def __init__(self, k: int, n: int, group_size: GroupSize) -> None:
+        expect_multiple("in_features", k, 1)
+        expect_multiple("out_features", n, 1)
+        if k > exl2.MAX_ROWS:
+            reject("in_features", f"at most {exl2.MAX_ROWS}", k)
+        super().__init__(k, n, None)
+        self._for_planner, self._scale_dtype = (2, exl2.STAGE_ROWS, 0), torch.float16
+
+    def blank(self, device: torch.device | str | None) -> dict[str, torch.Tensor]:
+        """One group of the narrowest width, which no checkpoint is smaller than."""
+        columns = padded_columns(self.n)
+        return {
+            "q_weight": torch.zeros(ceil_div(2 * self.k, 32), columns, dtype=torch.int32, device=device),
+            "q_invperm": torch.arange(self.k, dtype=torch.int32, device=device),
+            "q_scale": torch.zeros(1, columns // 8, dtype=torch.int32, device=device),
+            "q_scale_max": torch.zeros(1, dtype=torch.float16, device=device),
+            "q_groups": torch.tensor([2, 0], dtype=torch.int16, device=device),
+        }
+
+    def round(self, weight: torch.Tensor, group_size: GroupSize, bits: Bits) -> dict[str, torch.Tensor]:
+        return pack_exl2(weight, 4 if bits is None else bits, group_size=group_size)._asdict()
+
+    def operands(self, layer: Any) -> tuple[torch.Tensor, ...]:
+        buffers = layer._buffers
+        return buffers["q_weight"], buffers["q_scale"], buffers["chunks"], buffers["sources"]
+
+    def multiply(self, x: torch.Tensor, *operands: Any) -> torch.Tensor:
+        expect_scales_for(x, "q_scale_max", self._scale_dtype)
+        y = x.new_empty(x.shape[0], padded_columns(self.n))
+        _ops.exl2_gemm(x, *operands, *self._for_planner, y)
+        return y if y.shape[1] == self.n else y[:, : self.n].clone(memory_format=torch.contiguous_format)
+
+    def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:
+        q_weight, q_scale, chunks, sources = operands
+        padded = q_weight.new_empty(self.k, q_weight.shape[1], dtype=dtype)
+        return reference.dequantize(padded, exl2.slabs(q_weight, q_scale, chunks), sources)[:, : self.n]
+
+    def launch_settings(self) -> object:
+        return self._for_planner
+
+    def origin_names(self, layer: Any) -> tuple[str, ...]:
+        return "q_invperm", "q_scale_max", "q_groups"
+
+    def prepare(self, layer: Any) -> None:
+        self.mark_prepared(layer, False)
+        if layer.q_weight.is_meta:  # any tables will do for working out shapes
+            layer.chunks = layer.q_weight.new_empty(exl2.STAGE_CHUNKS, 4)
+            layer.sources = layer.q_weight.new_empty(exl2.STAGE_ROWS)
+            return
+        expect_shape("q_invperm", layer.q_invperm, [self.k])
+        divided = layer.q_scale_max / exl2.SCALE_DIVISOR  # in 16 bits, as the format's quantizer rounds it
+        matrix = Exl2Matrix(layer.q_weight, None, layer.q_invperm, layer.q_scale, divided, layer.q_groups)
+        layer.chunks, layer.sources = matrix.chunks, matrix.sources
+        self._for_planner = matrix.bits, matrix.group_size, matrix.shared_weights
+        self._scale_dtype = divided.dtype
+        self.mark_prepared(layer, True)
+
+    def before_load(self, layer: Any, incoming: dict[str, Any]) -> None:
+        self.mark_prepared(layer, False)
+        incoming.pop("q_perm", None)  # some files carry it, and it follows from q_invperm
+        for name in "q_weight", "q_scale", "q_scale_max", "q_groups":
+            present, tensor = getattr(layer, name), incoming.get(name)
+            if isinstance(tensor, torch.Tensor) and tensor.dim() and len(tensor) != len(present):
+                setattr(layer, name, present.new_zeros(len(tensor), *present.shape[1:]))

@@ -1,0 +1,279 @@
+"""A quantized replacement for nn.Linear."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch._compile import _disable_dynamo
+
+from kernels_py._base.arguments import FLOAT_DTYPES, expect_matrix_size, reject
+from kernels_py._base.gradients import is_autocast, needs_gradient
+from kernels_py._formats.weights import Weights
+from kernels_py._nn.layouts import STORAGES
+from kernels_py._nn.storage import Bits, GroupSize, Storage
+from kernels_py._nn.watched import is_watched_by, unwatched, watched
+
+Layer = TypeVar("Layer", bound="QuantLinear")
+
+
+class _MatmulWithInputGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, storage: Storage, *operands: torch.Tensor | None) -> torch.Tensor:
+        ctx.storage = storage
+        ctx.save_for_backward(*operands)
+        return storage.multiply(x, *operands)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        operands = ctx.saved_tensors
+        weights = ctx.storage.dense(gradient.dtype, *operands)
+        # Contiguous, because cuBLAS reads out of bounds where a few rows span 2^31 elements.
+        return gradient.contiguous() @ weights.T, None, *[None] * len(operands)
+
+
+class QuantLinear(nn.Module):
+    """y = x @ W + bias, for float16 or bfloat16 x of shape [..., in_features].
+
+    Its state dict is that of a checkpoint's layer in `layout`. `dtype` is the bias's. Scales keep their own
+    dtype when the module is cast. The weights are frozen; gradients flow to x.
+    """
+
+    bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        layout: str = "gemm",
+        group_size: GroupSize = 128,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.float16,
+    ) -> None:
+        super().__init__()
+        if layout not in STORAGES:
+            reject("layout", f"one of {', '.join(STORAGES)}", repr(layout))
+        expect_matrix_size(in_features, out_features)
+        self._storage: Storage = STORAGES[layout](in_features, out_features, group_size)
+        self.in_features, self.out_features = in_features, out_features
+        self.layout, self.group_size = layout, self._storage.group_size
+        self._is_captured = False  # whether a CUDA graph may hold the buffers' addresses
+        self._revisions: Counter[str] = Counter()
+        blank = self._storage.blank(device)
+        self._weight_names = tuple(blank)
+        for name, tensor in blank.items():
+            self.register_buffer(name, tensor)
+        self.register_buffer("bias", torch.zeros(out_features, dtype=dtype, device=device) if bias else None)
+        for name in self._storage.derived_names:
+            self.register_buffer(name, None, persistent=False)
+        self._storage.prepare(self)
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, *, layout: str = "gemm", group_size: GroupSize = 128, bits: Bits = None
+    ) -> "QuantLinear":
+        """Rounds a dense layer to nearest, on its own device, and leaves it as it was.
+
+        For "exl2", `bits` (4 by default) and `group_size` are those of `pack_exl2`.
+        """
+        features = linear.in_features, linear.out_features
+        layer = cls(*features, False, layout=layout, group_size=group_size, device="meta")
+        tensors = layer._storage.round(linear.weight.detach().T, group_size, bits)
+        if linear.bias is not None:
+            tensors["bias"] = linear.bias.detach().clone()
+        layer._adopt(tensors)
+        return layer
+
+    @classmethod
+    def _holding(cls: type[Layer], weights: Weights) -> Layer:
+        layer = cls(
+            weights.k, weights.n, False, layout=weights.layout, group_size=weights.group_size, device="meta"
+        )
+        layer._adopt(weights.tensors)
+        return layer
+
+    def _adopt(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items():
+            setattr(self, name, unwatched(tensor))
+        self._storage.prepare(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and name in self._storage.replaced_names:
+            self._storage.before_assignment(self, name)
+        super().__setattr__(name, value)
+
+    def _weights(self) -> Weights:
+        held = {name: self._buffers[name] for name in (*self._weight_names, "bias")}
+        tensors = {name: unwatched(t) for name, t in held.items() if t is not None}
+        tensors |= self._storage.restored(self)
+        k = self.in_features
+        return Weights(self.layout, k, self.out_features, self.group_size or k, tensors)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            reject("x", f"shape [..., {self.in_features}]", list(x.shape))
+        if is_autocast(x):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        storage, rows = self._storage, x.reshape(-1, self.in_features)
+        if not storage.is_prepared(self):
+            self._prepare_late()
+        y = self._multiply(rows, storage.operands(self))
+        if (bias := self._buffers["bias"]) is not None:
+            y.add_(bias)
+        return y.view(*x.shape[:-1], self.out_features)
+
+    @_disable_dynamo  # torch.compiler.disable would import the compiler with this module
+    def _prepare_late(self) -> None:
+        self._is_captured = False  # as in any module, a graph does not follow a tensor that is replaced
+        with torch.inference_mode(False):  # or what it derives could never serve a backward pass
+            self._storage.prepare(self)
+
+    def _multiply(self, rows: torch.Tensor, operands: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        self._note_capture(rows)
+        if needs_gradient(rows):
+            y: torch.Tensor = _MatmulWithInputGradient.apply(rows, self._storage, *operands)
+            return y
+        return self._storage.multiply(rows, *operands)
+
+    def _note_capture(self, x: torch.Tensor) -> None:
+        if x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+            self._is_captured = True
+
+    def _expect_no_graph(self) -> None:
+        """Before a change that a replay would not follow."""
+        if self._is_captured:
+            raise RuntimeError(
+                "a CUDA graph has captured this layer, and would replay wrongly: the new weights differ in "
+                "their shapes, dtypes, bit widths or use of act-order. Load them into a copy.deepcopy of the "
+                "module, and capture that"
+            )
+
+    def _become(self, other: "QuantLinear") -> None:
+        """Takes the weights of a layer with the same features, at the present addresses where they fit."""
+
+        def kind(tensor: torch.Tensor | None) -> object:
+            return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
+
+        unfit = {name for name, tensor in other._buffers.items() if kind(tensor) != kind(self._buffers[name])}
+        is_prepared = other._storage.is_prepared(other)
+        if unfit or not is_prepared or other._storage.launch_settings() != self._storage.launch_settings():
+            self._expect_no_graph()
+        for name, tensor in other._buffers.items():
+            if tensor is None or name in unfit:
+                self._buffers[name] = unwatched(tensor)
+            else:
+                with torch.inference_mode():  # which may write to either kind of tensor
+                    unwatched(self._buffers[name]).copy_(unwatched(tensor))
+        self._storage = other._storage
+        self._storage.mark_prepared(self, is_prepared)
+
+    def _draft(self) -> "QuantLinear":
+        """A copy to try a change on. It shares this layer's hooks."""
+        draft = object.__new__(type(self))
+        buffers = {name: None if t is None else t.clone() for name, t in self._buffers.items()}
+        vars(draft).update(
+            vars(self), _buffers=buffers, _storage=copy.copy(self._storage), _is_captured=False
+        )
+        draft._storage.mark_prepared(draft, self._storage.is_prepared(self))
+        return draft
+
+    def _after_write(self, name: str, tensor: torch.Tensor) -> None:
+        held = unwatched(self._buffers[name])
+        is_held = held is not None and held.device == tensor.device and held.is_set_to(tensor)
+        if name in self._storage.replaced_names and not is_held:
+            self._become(self._holding(self._weights().with_tensor(name, tensor)))
+        elif is_held and (name not in self._storage.replaced_names or self._buffers["sources"] is not None):
+            # The next call derives the tables anew, since other tensors may yet change. A replay cannot.
+            self._storage.mark_prepared(self, False)
+            if self._is_captured:
+                self._become(self._holding(self._weights()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_is_captured": False, "_is_prepared": self._storage.is_prepared(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_prepared = state.pop("_is_prepared")
+        super().__setstate__(state)
+        self._storage.mark_prepared(self, is_prepared)
+
+    def extra_repr(self) -> str:
+        groups = "" if self.group_size is None else f", group_size={self.group_size}"
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, layout={self.layout!r}{groups}"
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantLinear":
+        weights = [self._buffers[name] for name in self._weight_names]
+        derived = [self._buffers[name] for name in self._storage.derived_names]
+
+        def keeping_the_bits(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            if any(tensor is each for each in derived):  # the kernels index by these, even after to_empty
+                must_keep = result is not tensor
+            else:
+                must_keep = result.dtype != tensor.dtype and any(tensor is each for each in weights)
+            if must_keep and tensor.is_meta:
+                return torch.empty_like(tensor, device=result.device)
+            return tensor.to(result.device) if must_keep else result
+
+        was_prepared = self._storage.is_prepared(self)
+        super()._apply(keeping_the_bits, recurse)
+        self._is_captured &= all(
+            a is self._buffers[name] for a, name in zip(weights, self._weight_names, strict=True)
+        )
+        has_data = not any(buffer.is_meta for buffer in self.buffers(recurse=False))
+        self._storage.mark_prepared(self, was_prepared and has_data)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self._storage.restored(self).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._storage.replaced_names:
+            is_a_copy = self._buffers[name] is None
+            destination[prefix + name] = watched(destination[prefix + name], self, name, is_a_copy=is_a_copy)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        incoming = {
+            key[len(prefix) :]: unwatched(t) for key, t in state_dict.items() if key.startswith(prefix)
+        }
+        # A hook may yet rename some other key to one of ours.
+        if incoming.keys().isdisjoint(self._weight_names) and not self._load_state_dict_pre_hooks:
+            return super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+        self._revisions.update(
+            name for name in incoming if not is_watched_by(state_dict[prefix + name], self)
+        )
+        has_tables = any(self._buffers[name] is not None for name in self._storage.derived_names)
+        if local_metadata.get("assign_to_params_buffers") or not (has_tables or self._is_captured):
+            self._is_captured = False
+            return self._load(incoming, prefix, local_metadata, *args, **kwargs)
+        draft = self._draft()
+        draft._load(incoming, prefix, local_metadata, *args, **kwargs)
+        self._become(draft)
+
+    def _load(self, incoming: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._storage.before_load(self, incoming)
+        for name in self._weight_names:
+            present, dtype = getattr(self, name), getattr(incoming.get(name), "dtype", None)
+            if present.is_floating_point() and dtype in FLOAT_DTYPES:
+                setattr(self, name, present.to(dtype))  # or loading would round the scales
+        amended = {prefix + name: value for name, value in incoming.items()}
+        super()._load_from_state_dict(amended, prefix, *args, **kwargs)
+        try:
+            self._storage.prepare(self)
+        except ValueError:
+            # The rest may be in another shard. If it never comes, the first call raises.
+            if incoming.keys() >= set(self._weight_names):
+                raise

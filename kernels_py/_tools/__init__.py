@@ -1,0 +1,1 @@
+"""What each command of awq-kernels does with its parsed options."""

@@ -1,0 +1,71 @@
+"""A whole model of Llama-3-8B's shape in transformers, against its dense twin."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from kernels_py._base.arguments import resolve_group_size
+from kernels_py._tools.bench.tables import print_table
+from kernels_py._tools.harness import options
+
+SHAPE = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+MODES = ("eager", "graph", "compile")
+BATCHES, LONG_PROMPT = (1, 16), 2048
+# Between the two models' logits. Both round in 16 bits through every block, and a wrong layer gives about 1.
+MOST_ERROR = {torch.float16: 0.03, torch.bfloat16: 0.25}
+
+
+def prepare(arguments: argparse.Namespace) -> Callable[[torch.device], None]:
+    options.need_transformers("the model suite")
+    for name in "hidden_size", "intermediate_size":
+        resolve_group_size(arguments.group_size, SHAPE[name])
+    return partial(_report, arguments)
+
+
+def _report(arguments: argparse.Namespace, device: torch.device) -> None:
+    import transformers
+
+    from kernels_py._hf.load.load import load_model
+    from kernels_py._tools.bench import models
+
+    dtype = options.DTYPES[arguments.dtype]
+    with tempfile.TemporaryDirectory() as folder:
+        size = models.write_checkpoint(Path(folder), SHAPE, arguments.group_size, dtype, device)
+        torch.cuda.reset_peak_memory_stats()
+        before, start = torch.cuda.memory_allocated(), time.perf_counter()
+        packed = load_model(folder, device=device, dtype=dtype)
+        seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
+        dense = models.dense_twin(Path(folder), dtype, device)
+    print(f"\nWith transformers {transformers.__version__}:")
+    print(f"{size / 1e9:.2f} GB load in {seconds:.1f} s. GPU memory peaks at {peak / size:.3f} times that.")
+
+    def compare(measure: Callable[..., tuple[float, torch.Tensor]], *settings: object) -> list[float]:
+        (ours, logits), (theirs, expected) = (measure(model, *settings) for model in (packed, dense))
+        if (
+            not (error := float((logits.float() - expected).norm() / expected.float().norm()))
+            < MOST_ERROR[dtype]
+        ):
+            raise RuntimeError(f"wrong result: the logits differ from the dense model's by {error:.1%}")
+        return [ours, theirs, ours / theirs]
+
+    columns = [("4-bit", 1), ("dense", 1), ("ratio", 2)]
+    print_table("Milliseconds", columns, {f"prompt of {LONG_PROMPT}": compare(models.prompt, LONG_PROMPT)})
+    rows = {
+        f"{mode}, batch {batch}": compare(models.decode, mode, batch)
+        for mode in dict.fromkeys(arguments.modes)
+        for batch in BATCHES
+    }
+    print_table("Tokens a second", columns, rows)

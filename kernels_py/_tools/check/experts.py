@@ -1,0 +1,81 @@
+"""Routing and the grouped product."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+import awq_ext
+from kernels_py._base.arguments import name_of
+from kernels_py._runtime.plans import Problem
+from kernels_py._tools.check.cases import DTYPES, FLOAT32_ROUNDOFF, Case, loops_of, on_loop, rounded
+from kernels_py._tools.harness import formulas
+from kernels_py._tools.harness.moe import BLOCK_SIZE, Choice, Experts, Routing, grouped_product
+from kernels_py._tools.harness.samples import Weights
+
+ROUTERS = ((1, 8, 2), (70, 8, 2), (13, 300, 8))  # tokens, experts, and how many a token takes
+LAYERS = ((256, 192, 64), (96, 72, 16))  # K, N and the group size
+EXPERTS, TOP, TOKENS = 6, 2, (1, 150)
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    generator = torch.Generator().manual_seed(0)
+    for tokens, experts, top in ROUTERS:
+        yield from _routing(torch.randn(tokens, experts, generator=generator), top, device)
+    for layer, dtypes in itertools.product(LAYERS, DTYPES):
+        yield from _products(Weights(*layer, torch.device("cpu"), exact=True), *dtypes, device)
+
+
+def _routing(logits: torch.Tensor, top: int, device: torch.device) -> Iterator[Case]:
+    tokens, experts = logits.shape
+    details = f"T = {tokens}, top {top} of {experts}"
+    weights, ids = formulas.top_k(logits, top)
+
+    def choose() -> Choice:
+        choice = Choice.blank(logits.to(device), top)
+        awq_ext.topk_softmax(*choice, logits.to(device))
+        return choice
+
+    def align() -> torch.Tensor:
+        routing = Routing.blank(ids.to(device), experts)
+        awq_ext.moe_alig_block_size(ids.to(device, torch.int32), experts, BLOCK_SIZE, *routing)
+        return torch.cat(list(routing))
+
+    error = (experts + 64) * FLOAT32_ROUNDOFF * weights  # the sum, and two exponentials of up to 8
+    yield Case(
+        "experts, topk_softmax", details, lambda: choose().weights, *rounded(weights, logits.dtype, error)
+    )
+    yield Case("experts, topk_softmax", details, lambda: choose().ids, ids.int())
+    yield Case(
+        "experts, moe_alig_block_size", details, align, torch.cat(list(Routing.expected(ids, experts)))
+    )
+
+
+def _products(
+    weights: Weights, dtype: torch.dtype, scale_dtype: torch.dtype, device: torch.device
+) -> Iterator[Case]:
+    """Exact, as the matmuls' cases are: the routing weights are powers of two as well."""
+    experts, k, n, group_size = (
+        Experts(EXPERTS, weights, scale_dtype),
+        weights.k,
+        weights.n,
+        weights.group_size,
+    )
+    tensors = [tensor.to(device) for tensor in experts.tensors]
+    layer = f"K = {k}, N = {n}, group size {group_size}, {name_of(scale_dtype)} scales"
+    for tokens, weighted in itertools.product(TOKENS, (False, True)):
+        x = weights.draw(7, tokens, TOP if weighted else 1, k).float() - 3
+        ids, factors = weights.draw(EXPERTS, tokens, TOP).long(), 1 / (1 << weights.draw(3, tokens, TOP))
+        expected = experts.expected(x, ids) * (factors[..., None] if weighted else 1)
+        routing = Routing.expected(ids.to(device), EXPERTS)
+        arguments = x.to(device, dtype), tensors, factors.to(device), routing, weighted
+        for loop in loops_of(
+            Problem(device, ids.numel(), k, n, group_size, dtype, scale_dtype, experts=EXPERTS)
+        ):
+            yield Case(
+                f"experts, grouped_gemm_forward ({loop or 'plain PyTorch'})",
+                f"{name_of(dtype)} x, T = {tokens}, mul_weights = {weighted}, {layer}",
+                functools.partial(on_loop, loop, grouped_product, *arguments),
+                expected.to(dtype),
+            )

@@ -1,0 +1,1 @@
+"""What the tools share: random layers, float64 formulas, timers and the choice of a device."""

@@ -1,0 +1,135 @@
+"""Show versions, the build, the GPU, and the path that each function will take."""
+
+import argparse
+import importlib.metadata
+import platform
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from kernels_py._base.arguments import resolve_group_size
+from kernels_py._runtime.native import Extension, extension_of_layout, extensions, is_compiling_allowed
+from kernels_py._runtime.plans import Problem
+from kernels_py._runtime.tuning import table
+from kernels_py._tools.harness import availability, options
+from kernels_py._tools.harness.samples import SAMPLES, Gemm, Sample
+
+ROWS = (1, 32, 1024)
+EXPERTS = 8
+# What needs no plan: the label, the extension and the functions.
+FAMILIES = (
+    ("routing", "_awq_ext", "topk_softmax, moe_alig_block_size"),
+    ("elementwise", "_awq_ext", "layernorm_forward_cuda, rotary_embedding_neox, silu_and_mul"),
+    ("attention", "_awq_ft_ext", "single_query_attention, decode_attention, KVCache"),
+)
+PLAIN = "plain PyTorch; the kernels need a CUDA device"
+Line = tuple[str, str]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = options.choose_device(arguments.device)
+    k, n = arguments.shape
+    group_size = resolve_group_size(arguments.group_size, k)
+    layer = Problem(device, 1, k, n, group_size)
+    for label, text in [
+        *_installation(device),
+        *_layouts(arguments.layouts, layer),
+        *_other_functions(layer),
+    ]:
+        print(f"{label:<24} {text}".rstrip())
+    return 0
+
+
+def _installation(device: torch.device) -> Iterator[Line]:
+    yield "autoawq-kernels", importlib.metadata.version("autoawq-kernels")
+    yield "python", platform.python_version()
+    yield "torch", torch.__version__
+    for name, extension in extensions.items():
+        yield from _labelled(name.lstrip("_"), _build_of(extension))
+    for index in range(torch.cuda.device_count()):
+        yield "GPU", options.describe_device(torch.device("cuda", index))
+    if not torch.cuda.is_available():
+        has_gpu_support = torch.version.cuda or torch.version.hip
+        yield "GPU", "none found" if has_gpu_support else "none: this build of torch has no CUDA"
+    yield "tuning table", _tuning_table(device)
+    yield "", ""
+
+
+def _tuning_table(device: torch.device) -> str:
+    path = table.location()
+    try:
+        rows = table.read(path)
+    except (ValueError, OSError) as error:
+        return f"will raise: {error}"
+    if not rows:
+        return f"none; `awq-kernels tune` writes {path}"
+    if device.type != "cuda" or extension_of_layout["gemm"].module is None:
+        return f"{path}: {len(rows)} rows, which only the GPU kernels use"
+    own = [row.target for row in rows].count(table.Target.of(device))
+    return f"{path}: {own} rows for this GPU and build, {len(rows) - own} ignored"
+
+
+def _labelled(label: str, texts: Iterable[str]) -> Iterator[Line]:
+    for number, text in enumerate(texts):
+        yield "" if number else label, text
+
+
+def _build_of(extension: Extension) -> Iterator[str]:
+    if extension.module is None:
+        yield f"no GPU kernels: {extension.problem}"
+        return
+    build = extension.module.build_info()
+    yield f"{extension.module.__file__} (sources {build['source_digest']})"
+    yield f"{build['platform']} {build['toolkit']}, compiled for {build['architectures'].replace(',', ' ')}"
+
+
+def _layouts(names: Sequence[str], layer: Problem) -> Iterator[Line]:
+    yield f"On {layer.device}", f"K = {layer.k}, N = {layer.n}, group size {layer.group_size}"
+    for name in dict.fromkeys(names):
+        kind = SAMPLES[name]
+        functions = [*kind.functions, "dequantize_weights_cuda"] if name == "gemm" else kind.functions
+        yield from _labelled(name, [", ".join(functions), *_paths(kind, layer)])
+
+
+def _other_functions(layer: Problem) -> Iterator[Line]:
+    grouped = f"grouped_gemm_forward, with M slots over {EXPERTS} such experts"
+    yield from _labelled("experts", [grouped, *_paths(Gemm, layer._replace(experts=EXPERTS))])
+    for label, name, functions in FAMILIES:
+        extension = extensions[name]
+        on_gpu = "CUDA kernels" if extension.module else _absent(extension)
+        yield from _labelled(label, [functions, on_gpu if layer.device.type == "cuda" else PLAIN])
+
+
+def _absent(extension: Extension) -> str:
+    will_compile = extension.is_pending and is_compiling_allowed()
+    return f"{'not compiled yet' if will_compile else 'will raise'}: {extension.problem}"
+
+
+def _paths(kind: type[Sample], layer: Problem) -> list[str]:
+    if reason := kind.misfit(layer.k, layer.group_size):
+        return [f"does not hold this layer: {reason}"]
+    if layer.device.type != "cuda":
+        return [PLAIN]
+    if (extension := extension_of_layout[kind.layout]).module is None:
+        return [_absent(extension)]  # asking for its plans would compile it
+    if reason := availability.why_unavailable(kind.layout, layer.device):
+        return [f"will raise: {reason}"]
+    try:
+        return [
+            f"{name}{text}"
+            for name, dtype in options.DTYPES.items()
+            for text in _plans(kind.problem(layer._replace(dtype=dtype)))
+        ]
+    except RuntimeError as error:
+        return [f"will raise: {error}"]
+
+
+def _plans(problem: Problem) -> Iterator[str]:
+    obstacles = problem.obstacles()
+    for m in ROWS:
+        plan = problem._replace(m=m).plan()
+        is_for_accuracy = plan.loop == "simt" and not obstacles["mma"]
+        yield f", M = {m}: {plan}{', because so few weights must not be rounded' * is_for_accuracy}"
+    for loop, obstacle in obstacles.items():
+        if obstacle:
+            yield f": not {loop}, because {obstacle}"

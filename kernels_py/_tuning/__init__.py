@@ -1,1 +1,0 @@
-"""The table of measured plans, and its use at run time. The search that fills it is in _cli/tune."""
