@@ -10,6 +10,7 @@ from hypothesis import settings
 # Before the package is imported: the tests run what is installed.
 os.environ["AWQ_KERNELS_COMPILE"] = "0"
 
+from fake_card import FakeCard
 from kernels_py._cli import main
 from kernels_py._runtime.tuning import advisor, table
 from support import NO_GPU_REASON, SMOLLM2, skip_unless_it_can_run
@@ -65,6 +66,13 @@ def table_path(tmp_path):
     """Of a tuning table that does not exist yet. After writing it, call advisor.install()."""
     with using_table(tmp_path / "tables" / "tuning.csv") as path:
         yield path
+
+
+@pytest.fixture
+def card(table_path):
+    with pytest.MonkeyPatch.context() as patch, FakeCard(patch) as card:
+        advisor.install()
+        yield card
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

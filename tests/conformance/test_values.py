@@ -44,7 +44,7 @@ def test_no_tokens_give_an_empty_result_and_the_next_call_works(op):
 @pytest.mark.usefixtures("roomy_card")
 @pytest.mark.parametrize("tokens", [2, 3], ids=["in-one-step", "in-two"])
 def test_a_first_axis_that_strides_past_2_to_the_31_elements(gpu_op, tokens):
-    """tests/gpu has tensors that really are that large."""
+    """tests/ops/test_memory.py has tensors that really are that large."""
     call = gpu_op(tokens)
     for name, tensor in tensors_in(call.arguments).items():
         if tensor.is_cuda:

@@ -28,7 +28,7 @@ def run_autoawq(*arguments):
         pytest.skip("needs `pip install --no-deps autoawq==0.2.9`")
     paths = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, ROOT / "tests" / "models" / "autoawq_run.py", *arguments]
+    command = [sys.executable, ROOT / "tests" / "hf" / "autoawq_run.py", *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr[-3000:]
     return [float(value) for value in re.findall(r"^perplexity (\S+)$", result.stdout, re.MULTILINE)]

@@ -123,7 +123,7 @@ def run_once(tmp_path_factory):
         }
         layers = layer_of("awq", 64, 128, 32, bias=True), layer_of("act_order", 128, 24, 32, bias=True)
         torch.save((*layers, torch.randn(3, 5, 64).half()), root / "layers.pt")
-        torchrun(ROOT / "tests" / "models" / "parallel_run.py", device, root, cwd=root)
+        torchrun(ROOT / "tests" / "hf" / "parallel_run.py", device, root, cwd=root)
         return root, pairs, [torch.load(root / f"rank-{rank}.pt") for rank in range(2)]
 
     return run

@@ -1,4 +1,4 @@
-"""Which binary is loaded, and the cache of those compiled on demand. tests/gpu has a real compile."""
+"""Which binary is loaded, and the cache of those compiled on demand. The real compile has its own file."""
 
 import importlib.util
 import multiprocessing

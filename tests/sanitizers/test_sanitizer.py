@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from gpu import sanitizer_decoder_sweep, sanitizer_sweep
 from kernels_py._runtime.native import extensions, installed_architectures
 from kinds import LAYOUTS
 from machine_code import cuobjdump
+from sanitizers import sanitizer_decoder_sweep, sanitizer_sweep
 from support import ROOT, skip_unless_it_can_run
 
 pytestmark = [
@@ -41,7 +41,7 @@ def output_of_clean_run(tool, sweep, *arguments):
         "--error-exitcode=1",
         "--print-limit=5",
         sys.executable,
-        ROOT / "tests" / "gpu" / sweep,
+        ROOT / "tests" / "sanitizers" / sweep,
         *arguments,
     ]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
