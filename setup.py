@@ -1,70 +1,58 @@
 """Declares the extensions. The decisions behind them are in kernels_py/_build."""
 
-import copy
 import json
 import os
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build import build
+from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from kernels_py._build import architectures, cuda, flags, manifest, rocm, torch_builder, version  # noqa: E402
+from kernels_py._build import architectures, cuda, manifest, rocm, version  # noqa: E402
+from kernels_py._build.compiling import Build  # noqa: E402
 from kernels_py._build.errors import BuildError  # noqa: E402
 from kernels_py._build.toolkit import Toolkit  # noqa: E402
 
-SOURCES = ROOT / manifest.FOLDER
 
-
-def declare_extension(builder: Any, toolkit: Toolkit, name: str, targets: list[str]) -> Any:
-    # For ROCm, CUDAExtension would translate the sources, which need no translation, and litter the tree.
-    extension = (builder.CppExtension if toolkit.is_rocm else builder.CUDAExtension)(
-        f"kernels_py.{name}",
-        [f"{manifest.FOLDER}/{source}" for source in manifest.sources(name, for_rocm=toolkit.is_rocm)],
-        include_dirs=[str(SOURCES)],
-        library_dirs=list(toolkit.library_dirs),
-        extra_compile_args=flags.compile_flags(toolkit, targets, manifest.source_digest(SOURCES)),
-        extra_link_args=flags.link_flags(),
-        py_limited_api=True,
-    )
-    extension.libraries = flags.libraries(toolkit)
-    return extension
-
-
-def declare_kernels(toolkit: Toolkit) -> tuple[list[Any], type]:
+def declare_kernels(toolkit: Toolkit) -> tuple[list[Extension], type]:
     """The extensions, and the command that builds them."""
     if toolkit.is_rocm:
         targets = architectures.parse_rocm(os.environ.get("PYTORCH_ROCM_ARCH"))
     else:
         targets = architectures.parse_cuda(os.environ.get("TORCH_CUDA_ARCH_LIST"), toolkit.capabilities)
+    layouts = manifest.parse_layouts(os.environ.get("AWQ_KERNELS_LAYOUTS"))
+    has_all_tiles = os.environ.get("AWQ_KERNELS_ALL_TILES") == "1"
     print(f"autoawq-kernels: compiling {','.join(targets)} with {toolkit}")
-    builder: Any = torch_builder.for_toolkit(toolkit)
-    extensions = []
+    targets_of = {}
     for name, contents in manifest.EXTENSIONS.items():
         if own_targets := architectures.from_capability(targets, contents.oldest_capability):
-            extensions.append(declare_extension(builder, toolkit, name, own_targets))
+            targets_of[name] = own_targets
         else:
             print(f"autoawq-kernels: leaving out {name}, which none of these architectures can run")
 
-    class BuildEachApart(builder.BuildExtension):  # type: ignore[misc]
-        """Extensions compile the shared sources with their own flags, so they cannot share the objects."""
-
-        def build_extension(self, extension: Any) -> None:
-            own = copy.copy(self)
-            own.build_temp = str(Path(self.build_temp, extension.name))
-            builder.BuildExtension.build_extension(own, extension)
-
+    class BuildTogether(build_ext):  # type: ignore[misc]
         def run(self) -> None:
-            super().run()
-            Path(self.build_lib, "kernels_py", manifest.BUILT_FOR).write_text(json.dumps(targets))
+            kernels = Build(
+                toolkit, ROOT / manifest.FOLDER, ROOT / BASE / "+".join(targets).replace(":", "_")
+            )
+            files = {name: kernels.add(name, own, layouts, has_all_tiles) for name, own in targets_of.items()}
+            try:
+                kernels.run(os.environ)
+            except BuildError as error:
+                sys.exit(f"autoawq-kernels: {error}")
+            for name, file in files.items():
+                path = Path(self.get_ext_fullpath(f"kernels_py.{name}"))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, path)
+            path.with_name(manifest.BUILT_FOR).write_text(json.dumps(targets))
 
-    return extensions[::-1], BuildEachApart  # the first has two long compiles, and so makes the best last
+    return [Extension(f"kernels_py.{name}", [], py_limited_api=True) for name in targets_of], BuildTogether
 
 
 class FreshBuild(build):  # type: ignore[misc]
@@ -76,7 +64,7 @@ class FreshBuild(build):  # type: ignore[misc]
 
 
 commands: dict[str, type] = {"build": FreshBuild}
-extensions: list[Any] = []
+extensions: list[Extension] = []
 try:
     wants_rocm = rocm.is_wanted(os.environ, torch.version.hip is not None)
     toolkit = rocm.find(os.environ) if wants_rocm else cuda.find(os.environ)
@@ -87,7 +75,6 @@ try:
 except BuildError as error:
     sys.exit(f"autoawq-kernels: {error}")
 
-# Each toolkit keeps its own objects.
 BASE = f"build/{toolkit.tag if toolkit else 'cpu'}"
 FOLDERS = {"build_base": BASE, "build_lib": f"{BASE}/lib"}
 INSTALLED_SOURCES = f"kernels_py.{manifest.INSTALLED_SOURCES}"
@@ -103,11 +90,5 @@ setup(
     py_modules=[path.stem for path in (ROOT / "modules").glob("*.py")],
     ext_modules=extensions,
     cmdclass=commands,
-    options={
-        "build": FOLDERS,
-        # Forced, so that ninja decides what is stale: setuptools sees neither headers nor flags.
-        # Each extension ends with one long compile, so two are built at a time, unless MAX_JOBS sets a limit.
-        "build_ext": {"force": True, "parallel": 1 if "MAX_JOBS" in os.environ else 2},
-        "bdist_wheel": {"py_limited_api": "cp310"},
-    },
+    options={"build": FOLDERS, "bdist_wheel": {"py_limited_api": "cp310"}},
 )

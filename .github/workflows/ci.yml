@@ -25,8 +25,15 @@ jobs:
           create-args: actionlint=1.7.12 shellcheck
           init-shell: none
       - run: micromamba run -n lint actionlint
+      - run: sudo apt-get install --yes ccache
+      - uses: actions/cache@v4
+        with:
+          path: ${{ runner.temp }}/ccache
+          key: ccache-test-${{ github.sha }}
+          restore-keys: ccache-test-
       - run: bash .ci/run
         env:
+          CCACHE_DIR: ${{ runner.temp }}/ccache
           # pip prefers the +cpu build there to PyPI's, which brings gigabytes of CUDA libraries.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 

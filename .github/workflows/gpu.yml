@@ -20,7 +20,7 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - run: scripts/test
+      - run: scripts/test # with ccache on the runner, only changed kernels compile
       - run: .venv/bin/python tests/fuzz.py --device cuda --count 5000
       - name: Fail if the GPU tests were skipped for want of a GPU
         run: .venv/bin/awq-kernels check --device cuda

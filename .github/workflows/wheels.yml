@@ -44,7 +44,16 @@ jobs:
         with:
           init-shell: none
       - run: python -m pip install cibuildwheel==4.4.0 -r scripts/release/requirements.txt
+      # A release compiles everything itself.
+      - uses: actions/cache@v4
+        if: runner.os == 'Linux' && startsWith(matrix.toolkit, 'cu') && github.ref_type != 'tag'
+        with:
+          path: ${{ runner.temp }}/ccache
+          key: ccache-${{ matrix.toolkit }}-${{ github.sha }}
+          restore-keys: ccache-${{ matrix.toolkit }}-
       - run: python scripts/release/cibuild.py "$TOOLKIT"
+        env:
+          CCACHE_DIR: ${{ runner.temp }}/ccache
       - run: python scripts/release/audit.py "$TOOLKIT" wheelhouse/*.whl
       - name: Smoke test on the oldest Python and torch
         run: >-

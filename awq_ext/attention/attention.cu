@@ -116,7 +116,7 @@ template <class Sweep>
 void launch_sweep(const Attention& a, const AttentionPlan& plan, float* workspace, const Device& device,
                   Stream stream) {
   LaunchShape shape{dim3(a.blocks_per_split(), plan.splits), 32 * plan.warps, plan.record_bytes()};
-  shape.starts_early = device.has_dependent_launch;
+  shape.uses_pdl = device.has_dependent_launch;
   shape.carveout = std::min(100, 100 * kCarveoutBytes / device.shared_bytes_per_sm);
   if (a.mask) {
     launch<attention_kernel<Sweep, true>>(shape, device, stream, a, workspace, plan.is_one_wave);

@@ -1,6 +1,6 @@
 // A warp's pass over its positions on tensor cores, straight from global memory to registers.
 //
-// The cache is the A operand of both products, and eight heads the narrow side. A sum's order is free, so a
+// The cache is the A operand of both GEMMs, and eight heads the narrow side. A sum's order is free, so a
 // thread uses whichever elements its 16-byte loads bring, and takes the same ones from the queries.
 #pragma once
 
@@ -179,7 +179,7 @@ class MmaSweep {
     }
   }
 
-  // Turns the products into softmax weights.
+  // Turns the scores into softmax weights.
   AWQ_DEVICE void weigh(float (&scores)[kSteps][4], int top, const float (&slopes)[2]) {
 #pragma unroll
     for (int head = 0; head < 2; ++head) {

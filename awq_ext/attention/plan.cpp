@@ -29,7 +29,7 @@ double estimate_time(const Attention& a, int positions, int splits, const Device
          (started + (splits > 1)) * kBytesPerBlockStart;
 }
 
-// At least enough to fill the card, and more where the last round would leave it half idle.
+// At least enough to fill the GPU, and more where the last round would leave it half idle.
 int choose_splits(const Attention& a, const Device& device) {
   const int longest = a.appends && !a.lengths ? std::min(a.token.timestep, a.capacity - 1) + 1 : a.capacity;
   const int most = std::clamp(ceil_div(longest, kFewestPositions), 1, kMostSplits);

@@ -80,8 +80,8 @@ Tensor awq_dequantize(const Tensor& qweight, const Tensor& scales, const Tensor&
   if (dense.numel() == 0) return dense;
   Staging staging(scope);
   const DType dtype = engine_dtype(scales.scalar_type());
-  launch_dequantize(weights.layout(staging).stacked(weights.experts()), dtype,
-                    {dense.data_ptr(), dtype, 0, weights.n()}, scope.device(), scope.stream());
+  dequantize(weights.layout(staging).stacked(weights.experts()), dtype,
+             {dense.data_ptr(), dtype, 0, weights.n()}, scope.device(), scope.stream());
   return dense;
 }
 

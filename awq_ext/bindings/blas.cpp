@@ -25,12 +25,12 @@ bool allows_fp16_accumulation() {
 }
 
 // With an fp32 result, no setting of torch's lets the BLAS add its splits in 16 bits.
-void multiply_into_floats(const Tensor& sums, const Tensor& x, const Tensor& dense,
+void multiply_into_floats(const Tensor& accumulators, const Tensor& x, const Tensor& dense,
                           const DeviceScope& scope) {
   using torch::stable::detail::from;
   const bool is_widened = x.scalar_type() == ScalarType::Float;
-  StableIValue stack[] = {from(x), from(dense), is_widened ? from(sums) : from(ScalarType::Float), 0};
-  if (!is_widened) stack[3] = from(sums);
+  StableIValue stack[] = {from(x), from(dense), is_widened ? from(accumulators) : from(ScalarType::Float), 0};
+  if (!is_widened) stack[3] = from(accumulators);
   if (torch_call_dispatcher("aten::mm", is_widened ? "out" : "dtype_out", stack, TORCH_ABI_VERSION) !=
       AOTI_TORCH_SUCCESS) {
     scope.empty({kBlasWorkspaceBytes}, ScalarType::Byte);  // throws the right error if memory was the cause
@@ -49,7 +49,7 @@ void multiply_by_blas(const Problem& p, const Plan& plan, const Buffers& buffers
   const ScalarType dtype = p.dtype == DType::kFloat16 ? ScalarType::Half : ScalarType::BFloat16;
   // Under that setting torch refuses an fp32 result of fp16 operands. They are exact in fp32, and in TF32.
   const bool widens = dtype == ScalarType::Half && allows_fp16_accumulation();
-  int most_rows = plan.tile_tokens, most_columns = plan.dense_columns(p);
+  int most_rows = plan.tile_tokens, most_columns = dense_columns(p, plan);
   if (widens) {
     const int most_lines = std::max(1, kMostWidenedElements / p.k);
     most_rows = std::min(most_rows, most_lines);
@@ -61,7 +61,7 @@ void multiply_by_blas(const Problem& p, const Plan& plan, const Buffers& buffers
     return torch::stable::copy_(widened, matrix);
   };
   const Tensor dense = scope.empty({p.k, most_columns}, dtype);
-  const Tensor sums = scope.empty({most_rows, most_columns}, ScalarType::Float);
+  const Tensor accumulators = scope.empty({most_rows, most_columns}, ScalarType::Float);
   // Bare memory, so that autograd records nothing when x requires a gradient.
   const torch::stable::Device device(torch::headeronly::DeviceType::CUDA, scope.device().index);
   const auto matrix = [&](const void* data, Sizes sizes, int64_t stride, ScalarType type) {
@@ -74,7 +74,7 @@ void multiply_by_blas(const Problem& p, const Plan& plan, const Buffers& buffers
     for (int64_t top = 0; top < p.m; top += most_rows) {
       const int64_t rows = std::min<int64_t>(most_rows, p.m - top);
       const auto* x = static_cast<const uint16_t*>(buffers.x) + top * buffers.x_stride;
-      const Tensor part = matrix(sums.data_ptr(), {rows, columns}, columns, ScalarType::Float);
+      const Tensor part = matrix(accumulators.data_ptr(), {rows, columns}, columns, ScalarType::Float);
       multiply_into_floats(part, operand(matrix(x, {rows, p.k}, buffers.x_stride, dtype)), weights, scope);
       Tensor y = matrix(static_cast<uint16_t*>(buffers.y) + top * p.n + left, {rows, columns}, p.n, dtype);
       torch::stable::copy_(y, part);

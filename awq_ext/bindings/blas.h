@@ -1,10 +1,10 @@
-// The product through the vendor's BLAS, which torch calls for us.
+// The GEMM through the vendor's BLAS, which torch calls for us.
 #pragma once
 
 #include <functional>
 
 #include "bindings/torch_api.h"
-#include "matmul/matmul.h"
+#include "matmul/plan.h"
 
 namespace awq {
 

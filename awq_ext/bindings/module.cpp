@@ -2,16 +2,12 @@
 
 #include "core/common.h"
 
-#define AWQ_QUOTE_TOKENS(...) #__VA_ARGS__
-#define AWQ_QUOTE(...) AWQ_QUOTE_TOKENS(__VA_ARGS__)
-
 namespace awq {
 namespace {
 
 PyObject* build_info(PyObject*) {
-  return Py_BuildValue("{ssssssss}", "platform", kIsHip ? "ROCm" : "CUDA", "toolkit", AWQ_QUOTE(AWQ_TOOLKIT),
-                       "architectures", AWQ_QUOTE(AWQ_ARCHITECTURES), "source_digest",
-                       AWQ_QUOTE(AWQ_SOURCE_DIGEST));
+  return Py_BuildValue("{ssssssss}", "platform", kIsHip ? "ROCm" : "CUDA", "toolkit", kBuildInfo.toolkit,
+                       "architectures", kBuildInfo.architectures, "source_digest", kBuildInfo.source_digest);
 }
 
 PyMethodDef methods[] = {{"build_info", translating_errors<build_info>, METH_NOARGS, nullptr}, {}};

@@ -1,4 +1,4 @@
-// What the ops of every layout do with their operands. The checks follow kernels_py/_ops/matmul.py.
+// What the ops of every layout do with their operands. The checks follow those of kernels_py.
 #pragma once
 
 #include <climits>
@@ -8,6 +8,7 @@
 #include "bindings/overlap.h"
 #include "bindings/planner.h"
 #include "bindings/staging.h"
+#include "matmul/dispatch.h"
 
 namespace awq {
 
@@ -47,7 +48,7 @@ void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Qua
                         quantization.group_size,
                         engine_dtype(x.scalar_type()),
                         engine_dtype(quantization.scale_dtype),
-                        Layout::kFormat,
+                        &Layout::kTraits,
                         quantization.bits,
                         weights.n % 8 != 0,
                         experts,
@@ -59,11 +60,11 @@ void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Qua
       !problem.n_is_padded && y.is_contiguous() && is_aligned(y.data_ptr()) && !may_overlap(y, rows);
   const Buffers buffers{rows.data_ptr(), rows.stride(0),
                         is_usable ? y.data_ptr() : staging.blank_rows(y, problem.n),
-                        staging.scratch<float>(plan.workspace_floats(problem))};
+                        staging.scratch<float>(workspace_floats(problem, plan))};
   if (is_blas) {
     multiply_by_blas(problem, plan, buffers, scope, [&](const DenseColumns& dense) {
-      launch_dequantize<typename ExpertTraits<Layout>::Matrix>(weights, problem.scale_dtype, dense,
-                                                               scope.device(), scope.stream());
+      dequantize<typename ExpertTraits<Layout>::Matrix>(weights, problem.scale_dtype, dense, scope.device(),
+                                                        scope.stream());
     });
   } else {
     launch_matmul<Layout>({problem, plan, weights, buffers}, scope.device(), scope.stream());

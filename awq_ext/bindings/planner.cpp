@@ -17,15 +17,15 @@ std::atomic<int> advisor_changes{0};
 
 thread_local int changes_seen = 0;
 thread_local Override forced;
-thread_local std::map<std::array<int, 12>, Plan> remembered;
+thread_local std::map<std::array<intptr_t, 12>, Plan> remembered;
 
 Plan decide(const Problem& p, const Device& device) {
   int candidate = forced.candidate;
   const bool is_free = candidate < 0 && !forced.loop && !forced.as_ampere;
   if (const Advisor ask = advisor; ask && is_free && !p.n_is_padded) candidate = ask(p, device.index);
-  const Device card = forced.apply(device);
-  if (candidate < 0) return choose_plan(p, card, forced.loop);
-  const std::vector<Plan> plans = candidate_plans(p, card, forced.loop);
+  const Device gpu = forced.apply(device);
+  if (candidate < 0) return choose_plan(p, gpu, forced.loop);
+  const std::vector<Plan> plans = candidate_plans(p, gpu, forced.loop);
   if (size_t(candidate) >= plans.size()) {
     throw std::invalid_argument("solution " + std::to_string(candidate) +
                                 " was forced, but this problem has solutions 0 to " +
@@ -51,9 +51,18 @@ void set_advisor(Advisor value) {
 Plan plan_for(const Problem& p, const Device& device) {
   if (const int changes = advisor_changes; std::exchange(changes_seen, changes) != changes)
     remembered.clear();
-  const std::array<int, 12> key{
-      p.m,           p.k,    p.n,           p.group_size, int(p.dtype),     int(p.scale_dtype),
-      int(p.format), p.bits, p.n_is_padded, p.experts,    p.shared_weights, device.index};
+  const std::array<intptr_t, 12> key{p.m,
+                                     p.k,
+                                     p.n,
+                                     p.group_size,
+                                     int(p.dtype),
+                                     int(p.scale_dtype),
+                                     reinterpret_cast<intptr_t>(p.layout),
+                                     p.bits,
+                                     p.n_is_padded,
+                                     p.experts,
+                                     p.shared_weights,
+                                     device.index};
   if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
   if (remembered.size() >= kMostRemembered) remembered.clear();
   const Plan plan = decide(p, device);

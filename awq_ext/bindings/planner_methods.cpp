@@ -1,4 +1,4 @@
-// What kernels_py/_plans.py asks of an extension that has a layout.
+// What kernels_py asks of an extension that has a layout.
 #include <algorithm>
 #include <utility>
 
@@ -27,10 +27,16 @@ PyObject* force(PyObject* arguments) {
   return Py_BuildValue("");
 }
 
-Format format_of(const std::string& layout) {
-  const auto found = std::find(std::begin(kFormatNames), std::end(kFormatNames), layout);
-  if (found == std::end(kFormatNames)) throw std::invalid_argument("no layout is called " + layout);
-  return Format(found - kFormatNames);
+const LayoutTraits* traits_of(const std::string& name) {
+  for (const NamedLayout& each : kLayouts) {
+    if (name == each.name) return each.traits;
+  }
+  throw std::invalid_argument("no layout is called " + name);
+}
+
+const char* layout_name(const Problem& p) {
+  const auto is_its = [&](const NamedLayout& each) { return each.traits == p.layout; };
+  return std::find_if(kLayouts.begin(), kLayouts.end(), is_its)->name;
 }
 
 // (device index, m, k, n, group size, x is bf16, scales are bf16, layout, bits, experts, shared weights)
@@ -44,7 +50,7 @@ bool parse_problem(PyObject* arguments, int& index, Problem& p) {
     throw std::invalid_argument("sizes must be positive");
   p.n_is_padded = p.n % 8 != 0;
   p.n = round_up(p.n, 8);
-  p.format = format_of(layout);
+  p.layout = traits_of(layout);
   p.dtype = x_bf16 ? DType::kBFloat16 : DType::kFloat16;
   p.scale_dtype = scales_bf16 ? DType::kBFloat16 : DType::kFloat16;
   return true;
@@ -122,7 +128,7 @@ int raise_again(void* taken) {
 PyObject* call_advisor(PyObject* advisor, const Problem& p, int device_index) {
   PyObject* answer = PyObject_CallFunction(advisor, "iiiiiiisiii", device_index, p.m, p.k, p.n, p.group_size,
                                            p.dtype == DType::kBFloat16, p.scale_dtype == DType::kBFloat16,
-                                           kFormatNames[int(p.format)], p.bits, p.experts, p.shared_weights);
+                                           layout_name(p), p.bits, p.experts, p.shared_weights);
   if (answer ||
       !(PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) || PyErr_ExceptionMatches(PyExc_SystemExit)))
     return answer;

@@ -18,7 +18,7 @@ using Tensor = torch::stable::Tensor;
 using ScalarType = torch::headeronly::ScalarType;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-// Makes a tensor's card current for one call, and finds torch's current stream on it.
+// Makes a tensor's GPU current for one call, and finds torch's current stream on it.
 class DeviceScope {
  public:
   explicit DeviceScope(int index);

@@ -1,4 +1,4 @@
-// What to tell a user whose card or driver cannot run this build. Plain C++.
+// What to tell a user whose GPU or driver cannot run this build. Plain C++.
 #pragma once
 
 #include <stdexcept>
@@ -27,12 +27,12 @@ inline std::string advice_on_driver(int toolkit, int driver) {
   return facts + (older_wheel_fits ? "the +cu128 wheel, or " : "") + upgrade;
 }
 
-inline std::string advice_on_missing_code(const std::string& card) {
-  return "this build of autoawq-kernels has no code for " + card +
+inline std::string advice_on_missing_code(const std::string& gpu) {
+  return "this build of autoawq-kernels has no code for " + gpu +
          ". Install a wheel that has, or run `awq-kernels compile` and start again";
 }
 
-inline void require_supported_card(int capability) {
+inline void require_supported_gpu(int capability) {
   if (capability >= kOldestCapability) return;
   throw std::runtime_error(
       "autoawq-kernels needs a GPU of compute capability 7.5 (T4, RTX 20) or later, and " +
@@ -43,7 +43,7 @@ inline void require_supported_card(int capability) {
 
 inline void require_capability(const char* module, int oldest, int capability) {
   if (capability >= oldest) return;
-  require_supported_card(capability);
+  require_supported_gpu(capability);
   throw std::runtime_error(std::string(module) + " needs a GPU of compute capability " +
                            capability_name(oldest) + " or later, and this one has " +
                            capability_name(capability) +

@@ -19,7 +19,8 @@
 #define AWQ_HOST_DEVICE inline
 #endif
 
-// For a large lambda. As a real call it would put the sums in local memory. MSVC has no such attribute.
+// For a large lambda. As a real call it would put the accumulators in local memory. MSVC has no such
+// attribute.
 #ifdef _MSC_VER
 #define AWQ_INLINE
 #else

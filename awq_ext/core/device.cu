@@ -6,10 +6,14 @@
 #include "core/advice.h"
 #include "core/check.cuh"
 
+#ifndef AWQ_ALL_TILES
+#define AWQ_ALL_TILES 0
+#endif
+
 namespace awq {
 namespace {
 
-constexpr int kSlowestMemory = 100;  // GB/s; a card that shares the host's memory may report no clock
+constexpr int kSlowestMemory = 100;  // GB/s; a GPU that shares the host's memory may report no clock
 
 int attribute(cudaDeviceAttr name, int index) {
   int value = 0;
@@ -53,7 +57,7 @@ int count_clusters(int size, int shared_bytes) {
 
 void describe_code(Device& device) {
   const int index = device.index, capability = compute_capability(index);
-  require_supported_card(capability);
+  require_supported_gpu(capability);
   cudaFuncAttributes code{};
   const cudaError_t status = cudaFuncGetAttributes(&code, probe);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
@@ -63,6 +67,7 @@ void describe_code(Device& device) {
   check_cuda(status, "load autoawq-kernels' code");
   device.arch = code.ptxVersion;
   device.has_wgmma = code.maxThreadsPerBlock == kBoundWithWgmma;
+  device.has_older_tiles = !device.has_wgmma || AWQ_ALL_TILES;
   device.has_dependent_launch = device.arch >= 90;
   device.has_clusters = device.arch >= 90 && attribute(cudaDevAttrClusterLaunch, index);
   device.shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index);

@@ -17,7 +17,7 @@ struct E5m2 {
 AWQ_DEVICE float to_float(float value) { return value; }
 AWQ_DEVICE float to_float(E5m2 value) { return to_float(__ushort_as_half(value.bits << 8)); }
 
-// To nearest. E5M2 saturates, and has one NaN on every card.
+// To nearest. E5M2 saturates, and has one NaN on every GPU.
 template <class T>
 AWQ_DEVICE T from_float(float value) {
   if constexpr (std::is_same_v<T, E5m2>) {

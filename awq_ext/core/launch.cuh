@@ -13,9 +13,9 @@ struct LaunchShape {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
-  int cluster = 0;            // blocks along y
-  bool starts_early = false;  // by programmatic dependent launch
-  int carveout = 100;         // the percentage of L1 that goes to shared memory
+  int cluster = 0;        // blocks along y
+  bool uses_pdl = false;  // programmatic dependent launch
+  int carveout = 100;     // the percentage of L1 that goes to shared memory
 };
 
 template <auto kKernel, class... Arguments>
@@ -26,7 +26,7 @@ void launch(const LaunchShape& shape, const Device& device, Stream stream, const
 #else
   thread_local std::set<int> prepared_devices;
   // Kernels can share an SM only if they agree on its carve-out.
-  if ((shape.shared_bytes > 0 || shape.starts_early) && !prepared_devices.count(device.index)) {
+  if ((shape.shared_bytes > 0 || shape.uses_pdl) && !prepared_devices.count(device.index)) {
     cudaFuncAttributes code{};
     check_cuda(cudaFuncGetAttributes(&code, kKernel), "load a kernel");
     check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -44,7 +44,7 @@ void launch(const LaunchShape& shape, const Device& device, Stream stream, const
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {1, unsigned(shape.cluster), 1};
   }
-  if (shape.starts_early) {
+  if (shape.uses_pdl) {
     cudaLaunchAttribute& early = attributes[config.numAttrs++];
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;

@@ -17,7 +17,7 @@ struct Axis {
 };
 
 // Describes an array to be copied in boxes. A swizzled box is 64 or 128 bytes wide, and lands with each row's
-// 16-byte vectors permuted as `swizzle` in layouts/weight_tile.cuh says.
+// 16-byte vectors permuted as `swizzle` in decode/weight_tile.cuh says.
 inline CUtensorMap make_tensor_map(const void* base, std::initializer_list<Axis> axes, bool swizzled) {
   static const auto encode = [] {  // looked up at run time, so that the library loads without a driver
     void* function = nullptr;

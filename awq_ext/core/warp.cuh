@@ -1,6 +1,6 @@
 // A thread's place in its warp, and what lanes tell each other.
 //
-// A warp is 32 lanes on every card. A wave of 64 holds two, and nothing here lets one see the other.
+// A warp is 32 lanes on every GPU. A wave of 64 holds two, and nothing here lets one see the other.
 #pragma once
 
 #include "core/runtime.cuh"

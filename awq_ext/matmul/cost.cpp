@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "matmul/plan.h"
+
 namespace awq {
 namespace {
 
@@ -13,7 +15,7 @@ struct Linear {
 
 // Microseconds for one stage.
 struct StageTimes {
-  Linear issue;    // of an SM's instruction slots, per 128 columns
+  Linear issue;    // of an SM's instructions, per 128 columns
   double x_token;  // to bring one token of x into one block
   Linear latency;  // for a block that has its SM to itself
 };
@@ -38,7 +40,7 @@ constexpr double kBetweenClusterWaves =
 constexpr double kPerExchangedOutput = 0.114 / 1024;
 constexpr double kSmallGroups = 0.131;  // more issue time, for several groups in a stage
 constexpr double kSecondKernel = 0.78;
-constexpr double kPerPlane = 0.188;
+constexpr double kPerPartial = 0.188;
 constexpr double kPerWorkspaceFloat = 1.47e-6;
 constexpr double kColdStart = 0.703;
 constexpr double kPairedShare = 0.894;          // of the issue time
@@ -48,11 +50,11 @@ constexpr double kNarrowTileBytes = 1.23;  // a factor, since half a cache line 
 
 // How many tiles run at once with so many blocks on each SM.
 int capacity(const Plan& plan, const Device& device, int blocks_per_sm) {
-  return std::max(1, plan.cluster ? device.clusters[blocks_per_sm][plan.cluster] / plan.planes()
+  return std::max(1, plan.cluster ? device.clusters[blocks_per_sm][plan.cluster] / plan.partials()
                                   : blocks_per_sm * device.sms / plan.splits);
 }
 
-// What a plan has to do. For a grouped product that is a guess, from a uniformly random routing.
+// What a plan has to do. For a grouped GEMM that is a guess, from a uniformly random routing.
 struct Work {
   int tiles, tile_tokens, matrices;
 };
@@ -65,7 +67,7 @@ Work expected_work(const Problem& p, const Plan& plan) {
   return {int(down) * ceil_div(p.n, tile.columns), int(std::ceil(p.m / down)), int(active)};
 }
 
-// Of an SM's instruction slots, for one stage of one block.
+// Of an SM's issue time, for one stage of one block.
 double issue_time(const Problem& p, const Tile& tile) {
   const StageTimes times = stage_times(tile.loop);
   const double groups = p.group_size < kStageDepth ? kSmallGroups * (tile.paired ? 2 : 1) : 0;
@@ -99,23 +101,23 @@ Compute compute_time(const Problem& p, const Plan& plan, const Work& work, const
 
   // With room to spare, a kernel starts and prefetches beside the one before it. Its blocks then go wherever
   // there is room, which doubles some up; measured, that hurts odd clusters and loaded SMs.
-  const bool overlaps = plan.starts_early && full_waves == 0 && last_load < plan.blocks_per_sm;
+  const bool overlaps = plan.uses_pdl && full_waves == 0 && last_load < plan.blocks_per_sm;
   double crowding = last_load > 1 ? kCrowdingOfLoadedSms : plan.cluster % 2 * kCrowdingOfOddClusters;
   // Between a workspace's second kernel and a gather of x, they were seen to double up always.
-  if (plan.planes() > 1 && (p.format == Format::kGptq || p.format == Format::kExl2)) crowding = 1;
+  if (plan.partials() > 1 && p.layout->packing.may_gather_x) crowding = 1;
   const double last = last_load + (overlaps ? crowding : 0);
 
   return {full_waves * (main_loop(plan.blocks_per_sm) + ends(plan.blocks_per_sm)) + main_loop(last),
           ends(last) + (overlaps ? 0 : kColdStart) + (plan.cluster ? full_waves * kBetweenClusterWaves : 0)};
 }
 
-// W is read packed, then written and read dense. The sums are written, read and rounded.
+// W is read packed, then written and read dense. The accumulators are written, read and rounded.
 double blas_time(const Problem& p, const Plan& plan, const Device& device) {
   constexpr double kFlopsPerSm = 2e6,
-                   kPerTile = 8;  // any card with matrix units has about that rate, or more
+                   kPerTile = 8;  // any GPU with matrix units has about that rate, or more
   const double weights = double(p.k) * p.n, bytes_per_us = 1e3 * device.memory_gb_per_s;
-  const double product = std::max(2 * weights / bytes_per_us, 2 * weights * p.m / (kFlopsPerSm * device.sms));
-  return (2.5 * weights + 10.0 * p.m * p.n) / bytes_per_us + product + kPerTile * plan.tiles;
+  const double gemm = std::max(2 * weights / bytes_per_us, 2 * weights * p.m / (kFlopsPerSm * device.sms));
+  return (2.5 * weights + 10.0 * p.m * p.n) / bytes_per_us + gemm + kPerTile * plan.tiles;
 }
 
 }  // namespace
@@ -125,15 +127,15 @@ double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
   const Work work = expected_work(p, plan);
   Compute compute = compute_time(p, plan, work, device);
   if (plan.whole_tiles) {
-    const Plan whole = plan.of_whole_tiles(device);
+    const Plan whole = plan_of_whole_tiles(plan, device);
     const Compute first = compute_time(p, whole, expected_work(p, whole), device);
     compute.reading += first.reading + first.rest;
   }
   const double bytes = 0.5 * work.matrices * p.k * p.n * (plan.tile().columns < 256 ? kNarrowTileBytes : 1);
   const double memory = bytes / (1e3 * device.memory_gb_per_s);
-  const double workspace = plan.planes() > 1 ? kSecondKernel + kPerPlane * plan.planes() +
-                                                   kPerWorkspaceFloat * plan.workspace_floats(p)
-                                             : 0;
+  const double workspace = plan.partials() > 1 ? kSecondKernel + kPerPartial * plan.partials() +
+                                                     kPerWorkspaceFloat * workspace_floats(p, plan)
+                                               : 0;
   // A soft maximum, since the two never overlap perfectly.
   return std::sqrt(std::hypot(compute.reading * compute.reading, memory * memory)) + compute.rest + workspace;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/launch.cuh"
-#include "layouts/column_reader.cuh"
+#include "decode/column_reader.cuh"
 #include "matmul/matmul.h"
 
 namespace awq {
@@ -28,10 +28,17 @@ template <class Layout>
 void launch_dequantize(const Layout& weights, DType scale_dtype, const DenseColumns& dense,
                        const Device& device, Stream stream) {
   const int blocks = ceil_div(dense.count / 8, kDequantizeThreads) * ceil_div(weights.k, kChunkDepth);
-  with_matmul_types<Layout::kFormat != Format::kExl2>(dense.dtype, scale_dtype, [&](auto value, auto scale) {
-    launch<dequantize_kernel<Layout, decltype(value), decltype(scale)>>({dim3(blocks), kDequantizeThreads},
-                                                                        device, stream, weights, dense);
-  });
+  with_matmul_types<Layout::kTraits.scales.may_be_bfloat16>(
+      dense.dtype, scale_dtype, [&](auto value, auto scale) {
+        launch<dequantize_kernel<Layout, decltype(value), decltype(scale)>>(
+            {dim3(blocks), kDequantizeThreads}, device, stream, weights, dense);
+      });
+}
+
+template <class Layout>
+bool instantiate_dequantize() {
+  Kernels<Layout>::dequantize = launch_dequantize<Layout>;
+  return true;
 }
 
 }  // namespace awq

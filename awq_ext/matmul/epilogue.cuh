@@ -1,5 +1,5 @@
-// From the tensor cores' sums to y. The unit is a *patch*: eight tokens by 32 columns, which leaves as an
-// octet from each lane.
+// From the tensor cores' accumulators to y. The unit is a *patch*: eight tokens by 32 columns, which leaves
+// as an octet from each lane.
 #pragma once
 
 #include "matmul/output.cuh"
@@ -18,12 +18,12 @@ class Epilogue {
 
   static AWQ_DEVICE void init_barrier(Barriers& barriers) { barriers.inbox.init(C::kThreads); }
 
-  AWQ_DEVICE void finish(const Sums<C>& sums, const SharedMemory<C>& shared) const {
+  AWQ_DEVICE void finish(const Accumulators<C>& accumulators, const SharedMemory<C>& shared) const {
 #if __CUDA_ARCH__ >= 900
-    if (C::kPaired || matmul_.plan.cluster) return sum_over_cluster(sums, shared);
+    if (C::kPaired || matmul_.plan.cluster) return sum_over_cluster(accumulators, shared);
 #endif
     if constexpr (!C::kPaired) {
-      has_workspace() ? store_all<true>(sums) : store_all<false>(sums);
+      has_workspace() ? store_all<true>(accumulators) : store_all<false>(accumulators);
     }
   }
 
@@ -33,10 +33,11 @@ class Epilogue {
   AWQ_DEVICE bool has_workspace() const { return C::kHasWorkspacePath && matmul_.buffers.workspace; }
 
   template <bool kToWorkspace>
-  AWQ_DEVICE void store_all(const Sums<C>& sums) const {
+  AWQ_DEVICE void store_all(const Accumulators<C>& accumulators) const {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
-      store(kToWorkspace, blockIdx.y, block, warp_, sums.of_block(0, block), sums.of_block(1, block));
+      store(kToWorkspace, blockIdx.y, block, warp_, accumulators.of_block(0, block),
+            accumulators.of_block(1, block));
   }
 
   // Exact for every patch number.
@@ -50,7 +51,7 @@ class Epilogue {
     AWQ_DEVICE int remainder(int patch) const { return patch - quotient(patch) * value; }
   };
 
-  // From each slot's two tokens to token lane / 4. Neighbouring lanes then fill whole sectors of y, which
+  // From each fragment's two tokens to token lane / 4. Neighbouring lanes then fill whole sectors of y, which
   // doubles the rate of the stores.
   template <class Pack>
   AWQ_DEVICE uint4 transposed(float4 low, float4 high, Pack pack) const {
@@ -76,7 +77,8 @@ class Epilogue {
   }
 
   // By a whole warp. `low` and `high` are the patch's two operands.
-  AWQ_DEVICE void store(bool to_workspace, int plane, int block, int across, float4 low, float4 high) const {
+  AWQ_DEVICE void store(bool to_workspace, int partial, int block, int across, float4 low,
+                        float4 high) const {
     using T = typename C::Value;
     const Problem& p = matmul_.problem;
     if constexpr (C::kRouted) {
@@ -91,7 +93,7 @@ class Epilogue {
     const bool is_inside = row >= 0 && column < p.n;
     if (to_workspace) {
       const Octet octet = transposed_exactly(low, high);
-      if (is_inside) store_in_plane(p, matmul_.buffers.workspace, plane, row, column, octet);
+      if (is_inside) store_in_partial(p, matmul_.buffers.workspace, partial, row, column, octet);
     } else {
       const uint4 octet = transposed(low, high, Pair<T>::round);
       if (is_inside) store_in_y(p, matmul_.buffers.y, row, column, octet);
@@ -100,8 +102,8 @@ class Epilogue {
 
   // Patches are dealt round the cluster. Every block sends each patch to its owner, who adds them in rank
   // order. Nobody reads remote memory, so a block may exit as soon as its own patches are done.
-  AWQ_DEVICE void sum_over_cluster(const Sums<C>& sums, const SharedMemory<C>& shared) const {
-    const auto [rank, splits, plane] = ptx::cluster_place();
+  AWQ_DEVICE void sum_over_cluster(const Accumulators<C>& accumulators, const SharedMemory<C>& shared) const {
+    const auto [rank, splits, partial] = ptx::cluster_place();
     const int sent_tokens = round_up(tile_.tokens, 2);
     const int blocks = kBlocks == 1 ? 1 : ceil_div(tile_.tokens, 8), patches = blocks * kAcross;
     const Divisor by_splits(splits), by_blocks(blocks);
@@ -124,9 +126,9 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < C::kOperands; ++i) {
         if (owner == rank) {
-          place[32 * i] = sums.of_block(i, block);
+          place[32 * i] = accumulators.of_block(i, block);
         } else {
-          ptx::send(owner, place + 32 * i, sums.of_block(i, block), arrived);
+          ptx::send(owner, place + 32 * i, accumulators.of_block(i, block), arrived);
         }
       }
       if (++owner == splits) owner = 0, place += splits * 2 * 32;
@@ -144,7 +146,7 @@ class Epilogue {
         if (sender >= splits) break;
         add(low, sent[sender][0][lane_]), add(high, sent[sender][1][lane_]);
       }
-      store(C::kLoop == MainLoop::kWgmma && has_workspace(), plane, by_blocks.remainder(patch),
+      store(C::kLoop == MainLoop::kWgmma && has_workspace(), partial, by_blocks.remainder(patch),
             by_blocks.quotient(patch), low, high);
     }
   }

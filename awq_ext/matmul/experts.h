@@ -1,4 +1,4 @@
-// The grouped product of a mixture of experts. A row of y is a *slot*: one token's choice of one expert.
+// The grouped GEMM of an MoE. A row of y is a *slot*: one token's choice of one expert.
 #pragma once
 
 #include <algorithm>

@@ -68,13 +68,13 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(const Gather g, int to
 
 void launch_gather(const Gather& g, const Device& device, Stream stream) {
   const int64_t row_bytes = round_up<int64_t>(std::max(g.k, 1), 8) * 2;
-  // Several tokens to a block only while the card stays full, with three blocks on each SM.
+  // Several tokens to a block only while the GPU stays full, with three blocks on each SM.
   const int fitting = int(device.shared_bytes_each(3) / row_bytes);
   const int tokens = std::max(1, std::min({kMostTokens, fitting, g.m / (3 * device.sms)}));
   const int threads = g.m <= kFewBlocks ? kFewThreads : kThreads;
   const int parts = std::clamp(kFewBlocks / g.m, 1, ceil_div(g.width / 8, threads));
   LaunchShape shape{dim3(ceil_div(g.m, tokens), parts), threads};
-  shape.starts_early = device.has_dependent_launch;
+  shape.uses_pdl = device.has_dependent_launch;
   if (row_bytes > device.shared_bytes_per_block)
     return launch<gather_kernel<false>>(shape, device, stream, g, tokens);
   shape.shared_bytes = int(tokens * row_bytes);

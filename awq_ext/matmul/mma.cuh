@@ -48,7 +48,7 @@ AWQ_DEVICE void load_activations(uint32_t (&x)[4], const Stage<C>& stage, int ch
 }
 
 template <class C, int kChunk, class Decoder>
-AWQ_DEVICE void mma_chunk(Sums<C>& sums, const Stage<C>& stage, Decoder& decoder, int lane) {
+AWQ_DEVICE void mma_chunk(Accumulators<C>& accumulators, const Stage<C>& stage, Decoder& decoder, int lane) {
   constexpr Constant<kStepsPerChunk * kChunk> kFirst;
   constexpr Constant<kStepsPerChunk * kChunk + 1> kSecond;
   decoder.load(kFirst), decoder.load(kSecond);
@@ -61,8 +61,8 @@ AWQ_DEVICE void mma_chunk(Sums<C>& sums, const Stage<C>& stage, Decoder& decoder
     for (int step = 0; step < kStepsPerChunk; ++step) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        ptx::mma<typename C::Value>(&sums.operand[half][4 * block], weights[step].a[half], x[2 * step],
-                                    x[2 * step + 1]);
+        ptx::mma<typename C::Value>(&accumulators.operand[half][4 * block], weights[step].a[half],
+                                    x[2 * step], x[2 * step + 1]);
       }
     }
   }
@@ -70,24 +70,25 @@ AWQ_DEVICE void mma_chunk(Sums<C>& sums, const Stage<C>& stage, Decoder& decoder
 
 // Works in runs of chunks over which each thread has one quantization group.
 template <class C, bool kOneGroup>
-AWQ_DEVICE void mma_stage(Sums<C>& sums, const Stage<C>& stage, int index, GroupMap groups,
+AWQ_DEVICE void mma_stage(Accumulators<C>& accumulators, const Stage<C>& stage, int index, GroupMap groups,
                           const typename Weights<C>::Cursor& cursor) {
   constexpr bool kFollows = Weights<C>::kGroupFollowsStep;
   constexpr int kRun = kOneGroup || !kFollows ? kChunksPerStage : 1;
-  constexpr bool kScaleSums =
-      kCanScaleSums<C> && (kOneGroup || kFollows) && C::kTokens <= 16 * kRun && C::kTokens <= 32;
-  stage.weights.template with_decoder<Mode<C, !kScaleSums, kInterleavesLoads<C>>>(
+  constexpr bool kScaleAccumulators =
+      kCanScaleAccumulators<C> && (kOneGroup || kFollows) && C::kTokens <= 16 * kRun && C::kTokens <= 32;
+  stage.weights.template with_decoder<Mode<C, !kScaleAccumulators, kInterleavesLoads<C>>>(
       cursor, [&](auto decoder) AWQ_INLINE {
         unroll<kChunksPerStage / kRun>([&](auto run) AWQ_INLINE {
           constexpr int kFirst = decltype(run)::value * kRun;
           const int group = groups.within(index, kFirst);
-          Sums<C> unscaled;
+          Accumulators<C> unscaled;
           decoder.enter(group);
           unroll<kRun>([&](auto i) AWQ_INLINE {
-            mma_chunk<C, kFirst + decltype(i)::value>(kScaleSums ? unscaled : sums, stage, decoder,
-                                                      cursor.lane);
+            mma_chunk<C, kFirst + decltype(i)::value>(kScaleAccumulators ? unscaled : accumulators, stage,
+                                                      decoder, cursor.lane);
           });
-          if constexpr (kScaleSums) sums.add_scaled(unscaled, decoder.sum_scales(group));
+          if constexpr (kScaleAccumulators)
+            accumulators.add_scaled(unscaled, decoder.accumulator_scales(group));
         });
       });
 }
@@ -127,10 +128,10 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
 #endif
     auto cursor = shared.cursor(warp, lane);
     cursor.start(matrix, tile.column, groups.first(range.begin));
-    RingSlot copy_slot, slot;
+    RingPosition copy_entry, entry;
     ptx::wait_for_previous_kernel();
 
-    Sums<C> sums;
+    Accumulators<C> accumulators;
     int refill_at = range.begin;
     // Copies run stages - 1 ahead, so the first laps only copy and the last only multiply.
 #pragma unroll 1
@@ -142,27 +143,27 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
         __syncthreads();
       }
       if (const int ahead = index + stages - 1; ahead < range.end) {
-        Stage<C>& stage = shared.stage(copy_slot.index);
+        Stage<C>& stage = shared.stage(copy_entry.index);
         stage.weights.copy(matrix, site(ahead));
         if constexpr (C::kRouted) {
           copy_routed_activations<kCopyThreads>(stage, matmul, route, ahead * kStageDepth, threadIdx.x);
         } else {
           copy_activations(stage, p, matmul.buffers, tile, ahead * kStageDepth);
         }
-        copy_slot.advance(stages);
+        copy_entry.advance(stages);
       }
       ptx::commit_copies();
       if (index >= range.begin) {
         if ((Weights<C>::kGroupFollowsStep || C::kTokens <= 32) && group_rows == 1) {
-          mma_stage<C, true>(sums, shared.stage(slot.index), index, groups, cursor);
+          mma_stage<C, true>(accumulators, shared.stage(entry.index), index, groups, cursor);
         } else {
-          mma_stage<C, false>(sums, shared.stage(slot.index), index, groups, cursor);
+          mma_stage<C, false>(accumulators, shared.stage(entry.index), index, groups, cursor);
         }
-        slot.advance(stages);
+        entry.advance(stages);
       }
     }
     ptx::let_next_kernel_start();
-    Epilogue<C>(matmul, route, tile, warp, lane).finish(sums, shared);
+    Epilogue<C>(matmul, route, tile, warp, lane).finish(accumulators, shared);
   }
 }
 

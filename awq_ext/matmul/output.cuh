@@ -5,13 +5,13 @@
 
 namespace awq {
 
-// A workspace keeps each plane's first halves of octets apart from the second halves, so that neighbouring
+// A workspace keeps each partial's first halves of octets apart from the second halves, so that neighbouring
 // lanes fill whole sectors.
-AWQ_DEVICE void store_in_plane(const Problem& p, float* workspace, int plane, int row, int column,
-                               const Octet& octet) {
+AWQ_DEVICE void store_in_partial(const Problem& p, float* workspace, int partial, int row, int column,
+                                 const Octet& octet) {
   const int64_t octets = int64_t{p.m} * (p.n / 8);
   float4* to =
-      reinterpret_cast<float4*>(workspace) + 2 * plane * octets + int64_t{row} * (p.n / 8) + column / 8;
+      reinterpret_cast<float4*>(workspace) + 2 * partial * octets + int64_t{row} * (p.n / 8) + column / 8;
   const float* value = octet.value;
   to[0] = {value[0], value[1], value[2], value[3]};
   to[octets] = {value[4], value[5], value[6], value[7]};
@@ -26,7 +26,7 @@ template <class T>
 AWQ_DEVICE void store_octet(const Problem& p, const Buffers& buffers, int row, int column,
                             const Octet& octet) {
   if (buffers.workspace) {
-    store_in_plane(p, buffers.workspace, blockIdx.y, row, column, octet);
+    store_in_partial(p, buffers.workspace, blockIdx.y, row, column, octet);
   } else {
     store_in_y(p, buffers.y, row, column, octet.round<T>());
   }
@@ -39,7 +39,7 @@ AWQ_DEVICE int y_row(const Route& route, Placement tile, int token) {
   return C::kRouted ? route.y_row[token] : tile.token + token;
 }
 
-// What a token's sums are multiplied by.
+// What a token's accumulators are multiplied by.
 template <class C>
 AWQ_DEVICE float token_weight(const Matmul<typename C::Layout>& matmul, const Route& route, int token) {
   if constexpr (C::kRouted) {

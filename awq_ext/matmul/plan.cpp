@@ -10,10 +10,10 @@ namespace awq {
 namespace {
 
 constexpr int kMaxSplits = 16;
-constexpr int kMaxSplitWaves = 4;  // beyond that the card is full without a split
+constexpr int kMaxSplitWaves = 4;  // beyond that the GPU is full without a split
 
 constexpr const char* kNoBFloat16 =
-    "bfloat16 tensor cores need a card and code of compute capability 8.0 or later";
+    "bfloat16 tensor cores need a GPU and code of compute capability 8.0 or later";
 constexpr const char* kTooDeep = "K is above 2^17";
 
 bool is_simt(const Tile& tile) { return tile.loop == MainLoop::kSimt; }
@@ -35,13 +35,10 @@ bool fit_shared_memory(Plan& plan, int fixed_bytes, const Device& device) {
 // The next kernel's blocks spread evenly over the SMs only if none of these has left yet, and blocks drift
 // apart as they run. But the sooner they start, the more their prefetches compete with these copies.
 int lead_stages(const Problem& p, int splits) {
-  const int stages_per_lead = p.format == Format::kAwqGemm   ? 10
-                              : p.format == Format::kAwqGemv ? 4
-                                                             : 5;  // measured
-  return ceil_div(p.k, kStageDepth) / splits / stages_per_lead;
+  return ceil_div(p.k, kStageDepth) / splits / p.layout->packing.stages_per_lead;
 }
 
-// Rows of tiles. A grouped product has one wherever its sorted list could start a tile.
+// Rows of tiles. A grouped GEMM has one wherever its sorted list could start a tile.
 int count_tiles_down(const Problem& p, const Tile& tile) {
   if (!p.experts) return ceil_div(p.m, tile.tokens);
   return int(most_expert_blocks(p.m, p.experts)) * ceil_div(kExpertBlock, tile.tokens);
@@ -79,12 +76,12 @@ std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_i
   plan.tile_index = tile_index;
   plan.tile_tokens = p.experts ? tile.tokens : ceil_div(p.m, tiles_down);
   plan.tiles = plan.blocks = tiles_down * ceil_div(p.n, tile.columns);
-  plan.blocks_per_sm = tile.most_blocks(p.format);
+  plan.blocks_per_sm = tile.most_blocks(*p.layout);
   plan.splits = split.parts;
-  plan.stage_bytes = tile.stage_bytes(p.format, p.bits);
+  plan.stage_bytes = tile.stage_bytes(*p.layout, p.bits);
   plan.cluster = split.cluster;
-  plan.starts_early = device.has_dependent_launch && !is_simt(tile);
-  if (!is_simt(tile) && !fit_shared_memory(plan, tile.fixed_bytes(p.format), device)) return {};
+  plan.uses_pdl = device.has_dependent_launch && !is_simt(tile);
+  if (!is_simt(tile) && !fit_shared_memory(plan, tile.fixed_bytes(*p.layout), device)) return {};
   if (plan.cluster && device.clusters[plan.blocks_per_sm][plan.cluster] == 0) return {};
   const int resident = device.sms * plan.blocks_per_sm;
   if (split.only_last_wave) {
@@ -93,7 +90,7 @@ std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_i
     if (!plan.whole_tiles || !plan.tiles || plan.tiles > device.clusters[plan.blocks_per_sm][plan.cluster])
       return {};
   }
-  const int most_waves = plan.planes() > 1 && tile.loop == MainLoop::kWgmma ? 1 : kMaxSplitWaves;
+  const int most_waves = plan.partials() > 1 && tile.loop == MainLoop::kWgmma ? 1 : kMaxSplitWaves;
   if (plan.splits > 1 && int64_t{plan.tiles} * plan.splits > most_waves * resident) return {};
   if (p.experts) {
     plan.blocks += count_sweepers(p, device);
@@ -124,7 +121,7 @@ Plan plan_on_blas(const Problem& p) {
   plan.tile_index = kTileCount - 1;
   const int down = count_tiles_down(p, plan.tile());
   plan.tile_tokens = ceil_div(p.m, down);
-  plan.tiles = down * ceil_div(p.n, plan.dense_columns(p));
+  plan.tiles = down * ceil_div(p.n, dense_columns(p, plan));
   return plan;
 }
 
@@ -132,7 +129,8 @@ std::vector<Plan> plans_on(MainLoop loop, const Problem& p, const Device& device
   if (loop == MainLoop::kBlas) return {plan_on_blas(p)};
   std::vector<Plan> plans;
   for (int tile = 0; tile < kTileCount; ++tile) {
-    if (!kTiles[tile].is_compiled_for(loop, p.format, p.experts > 0)) continue;
+    if (!kTiles[tile].is_compiled_for(loop, *p.layout, p.experts > 0)) continue;
+    if (kTiles[tile].is_for_older_gpus() && !device.has_older_tiles) continue;
     for (int splits = 1; splits <= std::min(kMaxSplits, ceil_div(p.k, kStageDepth)); ++splits) {
       for (const Split split : ways_to_split(p, device, kTiles[tile], splits)) {
         if (const auto plan = make_plan(p, device, tile, split)) plans.push_back(*plan);
@@ -152,12 +150,12 @@ const char* name_of(MainLoop loop) {
 const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
   if (loop == MainLoop::kSimt) return nullptr;
   if (loop == MainLoop::kBlas) return obstacle_to_blas(p, device);
-  if (device.arch == 0) return "it needs an NVIDIA card";
+  if (device.arch == 0) return "it needs an NVIDIA GPU";
   if (loop == MainLoop::kWgmma && !device.has_wgmma)
-    return "it needs a Hopper card and code compiled for 9.0a";
+    return "it needs a Hopper GPU and code compiled for 9.0a";
   if (!device.has_mma(p.dtype)) return kNoBFloat16;
   if (p.group_size % kChunkDepth != 0 && p.group_size < p.k) return "the group size is not a multiple of 32";
-  if (p.format == Format::kAwqGemv && p.k % kChunkDepth != 0) return "K is not a multiple of 32";
+  if (p.layout->packing.needs_whole_chunks && p.k % kChunkDepth != 0) return "K is not a multiple of 32";
   if (p.k > kMaxTensorCoreDepth) return kTooDeep;
   if (loop == MainLoop::kWgmma && (p.n % 32 != 0 || p.n_is_padded)) return "N is not a multiple of 32";
   // Or the last stage would reach into the next expert.
@@ -185,6 +183,21 @@ Plan choose_plan(const Problem& p, const Device& device, std::optional<MainLoop>
   std::vector<double> times;
   for (const Plan& plan : plans) times.push_back(estimate_time(p, plan, device));
   return plans.at(std::min_element(times.begin(), times.end()) - times.begin());
+}
+
+Plan plan_of_whole_tiles(const Plan& plan, const Device& device) {
+  Plan whole = plan;
+  whole.tiles = plan.whole_tiles, whole.whole_tiles = 0, whole.blocks = device.sms * plan.blocks_per_sm;
+  whole.splits = 1, whole.cluster = 0;
+  return whole;
+}
+
+int64_t workspace_floats(const Problem& p, const Plan& plan) {
+  return plan.partials() > 1 ? int64_t{plan.partials()} * p.m * p.n : 0;
+}
+
+int dense_columns(const Problem& p, const Plan& plan) {
+  return std::min({p.n, plan.tile().columns, (1 << 25) / p.k / 256 * 256});
 }
 
 }  // namespace awq

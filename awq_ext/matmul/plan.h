@@ -1,4 +1,4 @@
-// Chooses how to run a problem on a card. Pure host functions, so any card's choices can be tested anywhere.
+// Chooses how to run a problem on a GPU. Pure host functions, so any GPU's choices can be tested anywhere.
 #pragma once
 
 #include <optional>
@@ -7,6 +7,9 @@
 #include "matmul/matmul.h"
 
 namespace awq {
+
+// Tensor cores truncate as they add, and over a longer K the bias would pass the promised error.
+inline constexpr int kMaxTensorCoreDepth = 1 << 17;
 
 inline constexpr MainLoop kFastestFirst[] = {MainLoop::kWgmma, MainLoop::kMma, MainLoop::kSimt,
                                              MainLoop::kBlas};
@@ -22,5 +25,13 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Device& device, 
 
 // The candidate with the lowest estimated time.
 Plan choose_plan(const Problem& problem, const Device& device, std::optional<MainLoop> loop);
+
+// The launch that does a plan's whole_tiles.
+Plan plan_of_whole_tiles(const Plan& plan, const Device& device);
+
+int64_t workspace_floats(const Problem& problem, const Plan& plan);
+
+// That the BLAS takes at a time: at most 64 MiB of W, once dense.
+int dense_columns(const Problem& problem, const Plan& plan);
 
 }  // namespace awq

@@ -1,6 +1,6 @@
 // The wgmma loop's producer warpgroup, which fills the ring through the tensor memory accelerator. That is
 // mostly one thread's work. Where x is interleaved, the other three warps do it once a stage has landed.
-// In the grouped product, they gather x instead.
+// In the grouped GEMM, they gather x instead.
 #pragma once
 
 #include "core/tensor_map.cuh"
@@ -30,10 +30,10 @@ class Producer {
         range_(StageRange::of_block(matmul.problem)),
         groups_(matmul.problem) {}
 
-  static AWQ_DEVICE void init_barriers(Barriers& barriers, int slot) {
+  static AWQ_DEVICE void init_barriers(Barriers& barriers, int entry) {
     constexpr int kCopiers = (C::kRouted ? 32 : 1) + (kCopyWarps ? kCopyWarps : 1);  // x, and the weights
-    if (kInterleaves) barriers.landed[slot].init(kCopiers);
-    barriers.filled[slot].init(kInterleaves ? 32 * kSpareWarps : kCopiers);
+    if (kInterleaves) barriers.landed[entry].init(kCopiers);
+    barriers.filled[entry].init(kInterleaves ? 32 * kSpareWarps : kCopiers);
   }
 
   // By the whole block. Here and below, `warp` counts from the warpgroup's first.
@@ -110,7 +110,7 @@ class Producer {
       ptx::wait_for_previous_kernel();  // the consumers write only after these copies
     }
 
-    RingSlot slot;
+    RingPosition entry;
     int ramp_index = range_.begin + kRampStages;
     for (int number = blockIdx.x;;) {
       const bool is_last = (number += gridDim.x) >= matmul_.plan.tiles;
@@ -118,9 +118,9 @@ class Producer {
 #pragma unroll 1
       for (int index = range_.begin; index < range_.end; ++index) {
         const auto site = locate(matmul_.weights, corner(index, tile.column, origin));
-        Stage<C>& stage = shared_.stage(slot.index);
-        ptx::Barrier& done = (kInterleaves ? shared_.barriers.landed : shared_.barriers.filled)[slot.index];
-        shared_.barriers.drained[slot.index].wait(slot.parity ^ 1);  // passes at once on the first lap
+        Stage<C>& stage = shared_.stage(entry.index);
+        ptx::Barrier& done = (kInterleaves ? shared_.barriers.landed : shared_.barriers.filled)[entry.index];
+        shared_.barriers.drained[entry.index].wait(entry.parity ^ 1);  // passes at once on the first lap
         if (kRampStages > 0 && index == ramp_index) shared_.barriers.filled[0].wait(0);
         stage.weights.copy(maps.weights, site, done, weight_policy);
         if (!C::kRouted && (kCopyWarps == 0 || (first_warp && ptx::elect_one()))) {
@@ -131,7 +131,7 @@ class Producer {
                            done, x_policy);
           }
         }
-        slot.advance(matmul_.plan.stages);
+        entry.advance(matmul_.plan.stages);
         if (index == last_before_lead) ptx::let_next_kernel_start();
       }
       if (is_last) break;
@@ -142,33 +142,33 @@ class Producer {
 
   AWQ_DEVICE void interleave(int warp) const {
     const int lane = lane_index();
-    RingSlot slot;
+    RingPosition entry;
     for (int number = blockIdx.x; number < matmul_.plan.tiles; number += gridDim.x) {
 #pragma unroll 1
       for (int index = range_.begin; index < range_.end; ++index) {
-        shared_.barriers.landed[slot.index].wait(slot.parity);
-        interleave_in_place<kSpareWarps>(shared_.stage(slot.index), warp, lane);
+        shared_.barriers.landed[entry.index].wait(entry.parity);
+        interleave_in_place<kSpareWarps>(shared_.stage(entry.index), warp, lane);
         ptx::publish_to_async_proxy();
-        shared_.barriers.filled[slot.index].arrive();
-        slot.advance(matmul_.plan.stages);
+        shared_.barriers.filled[entry.index].arrive();
+        entry.advance(matmul_.plan.stages);
       }
     }
   }
 
-  // The warps take turns, a stage each. With more warps than slots, one could mistake a barrier's lap.
+  // The warps take turns, a stage each. With more warps than ring entries, one could mistake a barrier's lap.
   AWQ_DEVICE void gather_x(int warp) const {
     const int stages = matmul_.plan.stages, warps = min(kSpareWarps, stages);
     if (warp >= warps) return;
-    RingSlot slot{warp};
+    RingPosition entry{warp};
 #pragma unroll 1
     for (int index = range_.begin + warp; index < range_.end; index += warps) {
-      shared_.barriers.drained[slot.index].wait(slot.parity ^ 1);
-      copy_routed_activations<32>(shared_.stage(slot.index), matmul_, shared_.barriers.route,
+      shared_.barriers.drained[entry.index].wait(entry.parity ^ 1);
+      copy_routed_activations<32>(shared_.stage(entry.index), matmul_, shared_.barriers.route,
                                   index * kStageDepth, lane_index());
       ptx::wait_for_all_copies();
       ptx::publish_to_async_proxy();
-      shared_.barriers.filled[slot.index].arrive();
-      if ((slot.index += warps) >= stages) slot.index -= stages, slot.parity ^= 1;
+      shared_.barriers.filled[entry.index].arrive();
+      if ((entry.index += warps) >= stages) entry.index -= stages, entry.parity ^= 1;
     }
   }
 

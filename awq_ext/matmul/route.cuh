@@ -1,4 +1,4 @@
-// How a block of the grouped product finds its expert and its rows.
+// How a block of the grouped GEMM finds its expert and its rows.
 //
 // Only the device knows the routing, so the grid has a tile for every block that the sorted list could have,
 // and tiles without work exit. A tile of several blocks' height joins those of one expert, and the first of

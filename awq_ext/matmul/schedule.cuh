@@ -16,11 +16,13 @@ struct Config {
   using Scale = ScaleType;
   static constexpr int kTokens = kTiles[kTileIndex].tokens;
   static constexpr int kColumns = kTiles[kTileIndex].columns;
-  static constexpr int kBlocksPerSm = kTiles[kTileIndex].most_blocks(Layout::kFormat);
+  static constexpr int kBlocksPerSm = kTiles[kTileIndex].most_blocks(Layout::kTraits);
   static_assert(kBlocksPerSm <= kMaxBlocksPerSm);
   static constexpr int kMostStageBytes =
-      kTiles[kTileIndex].stage_bytes(Layout::kFormat, widest_bits(Layout::kFormat));
-  static constexpr int kFixedBytes = kTiles[kTileIndex].fixed_bytes(Layout::kFormat);
+      kTiles[kTileIndex].stage_bytes(Layout::kTraits, Layout::kTraits.number.most_bits);
+  static constexpr int kFixedBytes = kTiles[kTileIndex].fixed_bytes(Layout::kTraits);
+  static constexpr int kCursorBytes = Layout::kTraits.packing.cursor_bytes_per_column * kColumns;
+  static constexpr bool kStageBytesVary = Layout::kTraits.number.is_mixed();
   static constexpr MainLoop kLoop = kTiles[kTileIndex].loop;
   static constexpr bool kHasWorkspacePath =
       kLoop != MainLoop::kWgmma || (kTiles[kTileIndex].can_outgrow_cluster() && !kRouted);
@@ -32,7 +34,7 @@ struct Config {
   static constexpr int kThreads = 32 * kWarps;
 };
 
-// In shared memory: a tile of the grouped product, as its Router found it.
+// In shared memory: a tile of the grouped GEMM, as its Router found it.
 struct Route {
   int expert, column, tokens;
   int y_row[kMostRoutedTokens];  // negative for padding
@@ -103,7 +105,7 @@ class GroupMap {
 };
 
 // A position in the shared-memory ring; the parity flips on every lap.
-struct RingSlot {
+struct RingPosition {
   int index = 0, parity = 0;
 
   AWQ_DEVICE void advance(int stages) {

@@ -4,7 +4,7 @@
 // chunk at once, which keeps enough bytes in flight: instructions bind it, and fetching ahead gains nothing.
 #pragma once
 
-#include "layouts/column_reader.cuh"
+#include "decode/column_reader.cuh"
 #include "matmul/launch.cuh"
 #include "matmul/route.cuh"
 
@@ -73,7 +73,7 @@ __global__ __launch_bounds__(kSimtThreads<C>, kIsHip ? 1 : C::kBlocksPerSm) void
   const int source = min(tile.column / 8 + octet, p.n / 8 - 1);
   const auto fetch = [&](int chunk) { return Reader::fetch(matrix, min(chunk, last - 1), source); };
 
-  Octet sums[C::kTokens] = {};
+  Octet accumulators[C::kTokens] = {};
   int first = range.begin * kChunksPerStage;  // of the panel
   const auto add = [&](int chunk, int row, const Octet& weights, bool counts) {
     const typename Panel::Tokens x = panel.at[chunk - first][row];
@@ -81,7 +81,7 @@ __global__ __launch_bounds__(kSimtThreads<C>, kIsHip ? 1 : C::kBlocksPerSm) void
     for (int token = 0; token < C::kTokens; ++token) {
       const float value = counts ? x.value[token] : 0;
 #pragma unroll
-      for (int j = 0; j < 8; ++j) sums[token].value[j] += value * weights.value[j];
+      for (int j = 0; j < 8; ++j) accumulators[token].value[j] += value * weights.value[j];
     }
   };
   auto packed = fetch(first + slice);
@@ -102,7 +102,7 @@ __global__ __launch_bounds__(kSimtThreads<C>, kIsHip ? 1 : C::kBlocksPerSm) void
 #pragma unroll
   for (int token = 0; token < C::kTokens; ++token) {
     if (token > 0) __syncthreads();
-    slices[slice][octet] = sums[token];
+    slices[slice][octet] = accumulators[token];
     __syncthreads();
     if (const int row = y_row<C>(route, tile, token); threadIdx.x < kOctets && row >= 0 && column < p.n) {
       Octet total = slices[0][threadIdx.x];

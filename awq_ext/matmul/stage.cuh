@@ -1,7 +1,7 @@
 // Shared memory and registers as both tensor-core loops see them.
 #pragma once
 
-#include "layouts/weight_tile.cuh"
+#include "decode/weight_tile.cuh"
 #include "matmul/schedule.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/mbarrier.cuh"
@@ -12,8 +12,8 @@ template <class C>
 using Weights = WeightTile<typename C::Matrix, C::kWarpsAcross>;
 
 template <class C>
-inline constexpr bool kCanScaleSums =
-    C::kTokens <= Weights<C>::template kMostTokensScalingSums<typename C::Value>;
+inline constexpr bool kCanScaleAccumulators =
+    C::kTokens <= Weights<C>::template kMostTokensScalingAccumulators<typename C::Value>;
 
 // x is kept in panels 128 bytes wide, the widest that a swizzle covers.
 inline constexpr int kPanelDepth = 64;
@@ -25,12 +25,11 @@ struct alignas(1024) Stage {
   Weights<C> weights;
 };
 
-// The GEMV layouts' decoders leave none in the tile that is shortest of them.
+// Some decoders leave none in the tile that is shortest of them.
 template <class C>
 inline constexpr bool kHasSpareRegisters =
     C::kLoop == MainLoop::kWgmma &&
-    !(C::kTokens == 32 && C::kColumns == 256 &&
-      (C::Layout::kFormat == Format::kAwqGemv || C::Layout::kFormat == Format::kAwqGemvFast));
+    !(C::kTokens == 32 && C::kColumns == 256 && C::Layout::kTraits.packing.crowds_wgmma);
 
 template <class C, bool kScaleWeights, bool kInterleaved>
 using Mode =
@@ -51,14 +50,13 @@ struct SharedMemory {
   int stage_bytes;
 
   AWQ_DEVICE typename Weights<C>::Cursor cursor(int warp, int lane) const {
-    constexpr int kBytes = group_cursor_bytes(C::Layout::kFormat, C::kColumns);
     const int operand = C::kPaired ? warp / C::kWarpsAcross : 0;
-    return {reinterpret_cast<char*>(&barriers + 1) + operand * kBytes, warp - operand * C::kWarpsAcross,
-            lane};
+    return {reinterpret_cast<char*>(&barriers + 1) + operand * C::kCursorBytes,
+            warp - operand * C::kWarpsAcross, lane};
   }
 
-  AWQ_DEVICE Stage<C>& stage(int slot) const {
-    return *reinterpret_cast<Stage<C>*>(ring + slot * stage_bytes);
+  AWQ_DEVICE Stage<C>& stage(int entry) const {
+    return *reinterpret_cast<Stage<C>*>(ring + entry * stage_bytes);
   }
 
   static AWQ_DEVICE SharedMemory get(const Plan& plan) {
@@ -66,11 +64,11 @@ struct SharedMemory {
     // The shuffle stops ptxas from deriving the address again, from a slow special register, in every lap.
     auto* base = static_cast<char*>(__cvta_shared_to_generic(from_lane(ptx::shared_address(memory), 0)));
     return {*reinterpret_cast<Barriers*>(base), base + C::kFixedBytes,
-            C::Layout::kFormat == Format::kExl2 ? plan.stage_bytes : C::kMostStageBytes};
+            C::kStageBytesVary ? plan.stage_bytes : C::kMostStageBytes};
   }
 };
 
-// Gathers x for the grouped product, by kThreads threads. Rows of padding keep whatever they held: tokens
+// Gathers x for the grouped GEMM, by kThreads threads. Rows of padding keep whatever they held: tokens
 // never mix, and those are not stored.
 template <int kThreads, class C>
 AWQ_DEVICE void copy_routed_activations(Stage<C>& stage, const Matmul<typename C::Layout>& matmul,
@@ -87,26 +85,26 @@ AWQ_DEVICE void copy_routed_activations(Stage<C>& stage, const Matmul<typename C
   }
 }
 
-// One thread's share of the tile's sums, in the register order of mma and wgmma alike.
+// One thread's share of the tile's accumulators, in the register order of mma and wgmma alike.
 template <class C>
-struct Sums {
+struct Accumulators {
   float operand[C::kOperands][C::kTokens / 2] = {};
 
-  // Of eight tokens: token 2 * (lane % 4) and the next, for each of the operand's two slots.
+  // Of eight tokens: token 2 * (lane % 4) and the next, for each of the operand's two fragments.
   AWQ_DEVICE float4 of_block(int index, int block) const {
     const float* sum = operand[index] + 4 * block;
     return {sum[0], sum[1], sum[2], sum[3]};
   }
 
-  AWQ_DEVICE void add_scaled(const Sums& unscaled, const SlotFloats& scales) {
+  AWQ_DEVICE void add_scaled(const Accumulators& unscaled, const FragmentFloats& scales) {
     static_assert(!C::kPaired);
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
 #pragma unroll
       for (int i = 0; i < C::kTokens / 4; ++i) {
-        const int at = i / 2 * 4 + slot % 2 * 2 + i % 2;
-        float& sum = operand[slot / 2][at];
-        sum = fmaf(scales.slot[slot], unscaled.operand[slot / 2][at], sum);
+        const int at = i / 2 * 4 + fragment % 2 * 2 + i % 2;
+        float& sum = operand[fragment / 2][at];
+        sum = fmaf(scales.fragment[fragment], unscaled.operand[fragment / 2][at], sum);
       }
     }
   }

@@ -2,15 +2,13 @@
 #pragma once
 
 #include "core/device.h"
-#include "layouts/format.h"
+#include "layouts/traits.h"
 #include "matmul/experts.h"
 
 namespace awq {
 
 enum class MainLoop { kSimt, kMma, kWgmma, kBlas };
 
-// Tensor cores truncate as they add, and over a longer K the bias would pass the promised error.
-inline constexpr int kMaxTensorCoreDepth = 1 << 17;
 inline constexpr int kMaxStages = 8;
 inline constexpr int kMaxMmaStages = 5;
 // Stages of weights asked of L2 while the previous kernel still runs. More measured slower.
@@ -25,17 +23,23 @@ struct Tile {
   int columns;
   int blocks_per_sm;  // that the register budget allows
   // Two warps share each 32 columns, and take an operand each. One alone on its scheduler would leave the
-  // tensor core idle between stages. Their sums meet in the inbox, even without a split.
+  // tensor core idle between stages. Their accumulators meet in the inbox, even without a split.
   bool paired = false;
 
-  // Two layouts' decoders take more registers than the tall mma tiles leave. They do without the tallest, and
-  // have a block less of the next.
-  constexpr bool is_short_of_registers(Format format) const {
-    return loop == MainLoop::kMma && tokens >= 64 && (format == Format::kAwqGemv || format == Format::kExl2);
+  // A decoder that crowds the tall mma tiles does without the tallest, and has a block less of the next.
+  constexpr bool is_short_of_registers(const LayoutTraits& layout) const {
+    return loop == MainLoop::kMma && tokens >= 64 && layout.packing.crowds_mma;
   }
-  constexpr int most_blocks(Format format) const { return blocks_per_sm - is_short_of_registers(format); }
+  constexpr int most_blocks(const LayoutTraits& layout) const {
+    return blocks_per_sm - is_short_of_registers(layout);
+  }
 
-  // Whether it is also compiled for the grouped product. There, wgmma's 16 x 128 was never the fastest.
+  // Hopper's code needs mma only for the shapes that wgmma refuses, and does without some of its tiles.
+  constexpr bool is_for_older_gpus() const {
+    return loop == MainLoop::kMma && (tokens == 32 || tokens == 128);
+  }
+
+  // Whether it is also compiled for the grouped GEMM. There, wgmma's 16 x 128 was never the fastest.
   constexpr bool can_route() const {
     if (loop == MainLoop::kSimt) return tokens > 1;
     if (paired) return false;
@@ -43,11 +47,11 @@ struct Tile {
            (tokens == kExpertBlock && (loop == MainLoop::kMma || columns == 256));
   }
 
-  constexpr bool is_compiled_for(MainLoop wanted, Format format, bool is_routed) const {
-    return loop == wanted && (!is_short_of_registers(format) || tokens < 128) && (!is_routed || can_route());
+  constexpr bool is_compiled_for(MainLoop wanted, const LayoutTraits& layout, bool is_routed) const {
+    return loop == wanted && (!is_short_of_registers(layout) || tokens < 128) && (!is_routed || can_route());
   }
 
-  // Whether its splits may meet in a workspace on a card that has clusters. A cluster cannot span two GPCs,
+  // Whether its splits may meet in a workspace on a GPU that has clusters. A cluster cannot span two GPCs,
   // so those of more than two blocks leave SMs idle, unless several blocks share each.
   constexpr bool can_outgrow_cluster() const { return loop == MainLoop::kWgmma && tokens >= 64; }
 
@@ -56,16 +60,17 @@ struct Tile {
     return loop == MainLoop::kWgmma && blocks_per_sm == 1 && !paired;
   }
 
-  constexpr int stage_bytes(Format format, int bits) const {
-    return round_up(tokens * kStageDepth * 2 + weight_tile_bytes(format, columns, bits), 1024);
+  constexpr int stage_bytes(const LayoutTraits& layout, int bits) const {
+    return round_up(tokens * kStageDepth * 2 + layout.tile_bytes(columns, bits), 1024);
   }
 
   // Before the stages.
-  constexpr int fixed_bytes(Format format) const {
-    return kBarrierBytes + round_up(group_cursor_bytes(format, paired ? 2 * columns : columns), 1024);
+  constexpr int fixed_bytes(const LayoutTraits& layout) const {
+    return kBarrierBytes +
+           round_up(layout.packing.cursor_bytes_per_column * (paired ? 2 * columns : columns), 1024);
   }
 
-  // What a block receives from its cluster: every block's sums for its share of the tile, rounded up.
+  // What a block receives from its cluster: every block's accumulators for its share of the tile, rounded up.
   constexpr int inbox_bytes(int splits) const {
     return round_up(tokens / 8 * (columns / kWarpColumns), splits) * 8 * kWarpColumns * 4;
   }

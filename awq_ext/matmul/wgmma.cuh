@@ -24,16 +24,17 @@ struct Registers {
 };
 
 template <class C>
-AWQ_DEVICE void pin(Sums<C>& sums) {
+AWQ_DEVICE void pin(Accumulators<C>& accumulators) {
 #pragma unroll
   for (int i = 0; i < C::kOperands * C::kTokens / 2; ++i)
-    ptx::pin(sums.operand[i % C::kOperands][i / C::kOperands]);
+    ptx::pin(accumulators.operand[i % C::kOperands][i / C::kOperands]);
 }
 
 // Starts the wgmmas for the stage's `step`th sixteen rows, and waits for all before them. Letting more
 // run makes ptxas serialize every one.
 template <int kFirstOperand, class C>
-AWQ_DEVICE void start_step(Sums<C>& sums, bool add, Operands weights, const Stage<C>& stage, int step) {
+AWQ_DEVICE void start_step(Accumulators<C>& accumulators, bool add, Operands weights, const Stage<C>& stage,
+                           int step) {
   constexpr int kStepsPerPanel = kPanelDepth / 16;
   const int offset = step / kStepsPerPanel * sizeof(stage.x[0]) + step % kStepsPerPanel * 32;
   const uint64_t x = ptx::swizzled_operand(stage.x, offset);
@@ -42,8 +43,8 @@ AWQ_DEVICE void start_step(Sums<C>& sums, bool add, Operands weights, const Stag
   ptx::wgmma_fence();
 #pragma unroll
   for (int i = 0; i < C::kOperands; ++i) {
-    add ? ptx::wgmma<typename C::Value, true>(sums.operand[i], weights.a[kFirstOperand + i], x)
-        : ptx::wgmma<typename C::Value, false>(sums.operand[i], weights.a[kFirstOperand + i], x);
+    add ? ptx::wgmma<typename C::Value, true>(accumulators.operand[i], weights.a[kFirstOperand + i], x)
+        : ptx::wgmma<typename C::Value, false>(accumulators.operand[i], weights.a[kFirstOperand + i], x);
   }
   ptx::wgmma_commit();
   ptx::wgmma_wait<1>();
@@ -67,14 +68,14 @@ class Consumer {
   AWQ_DEVICE void run() {
     start_tile(blockIdx.x);
     for (int number = blockIdx.x; number < matmul_.plan.tiles; number += gridDim.x) {
-      Sums<C> sums;
-      if constexpr (kOneGroup && kCanScaleSums<C>) {
-        multiply_scaling_sums(sums);
+      Accumulators<C> accumulators;
+      if constexpr (kOneGroup && kCanScaleAccumulators<C>) {
+        multiply_scaling_accumulators(accumulators);
       } else {
-        multiply_scaling_weights(sums);
+        multiply_scaling_weights(accumulators);
       }
       if (const int next = number + gridDim.x; next < matmul_.plan.tiles) start_tile(next);
-      Epilogue<C>(matmul_, shared_.barriers.route, place(number), warp_, lane_).finish(sums, shared_);
+      Epilogue<C>(matmul_, shared_.barriers.route, place(number), warp_, lane_).finish(accumulators, shared_);
     }
   }
 
@@ -108,13 +109,13 @@ class Consumer {
     } while (index < range_.end);
   }
 
-  AWQ_DEVICE void wait_until_filled() const { shared_.barriers.filled[slot_.index].wait(slot_.parity); }
-  AWQ_DEVICE const Stage<C>& next_stage() const { return shared_.stage(slot_.index); }
+  AWQ_DEVICE void wait_until_filled() const { shared_.barriers.filled[entry_.index].wait(entry_.parity); }
+  AWQ_DEVICE const Stage<C>& next_stage() const { return shared_.stage(entry_.index); }
 
-  // Returns the slot to release once nothing reads it any more.
+  // Returns the ring entry to release once nothing reads it any more.
   AWQ_DEVICE int advance() {
-    const int finished = slot_.index;
-    slot_.advance(matmul_.plan.stages);
+    const int finished = entry_.index;
+    entry_.advance(matmul_.plan.stages);
     return finished;
   }
 
@@ -131,8 +132,8 @@ class Consumer {
     return weights;
   }
 
-  AWQ_DEVICE void multiply_scaling_sums(Sums<C>& sums) {
-    Sums<C> unscaled;
+  AWQ_DEVICE void multiply_scaling_accumulators(Accumulators<C>& accumulators) {
+    Accumulators<C> unscaled;
     for_each_run([&](int& index, int) AWQ_INLINE {
       const Stage<C>& stage = next_stage();
       with_decoder<false>(stage, [&](auto decoder) AWQ_INLINE {
@@ -142,11 +143,11 @@ class Consumer {
         unroll<kStepsPerStage>([&](auto step) AWQ_INLINE {
           start_step<kFirstOperand>(unscaled, step > 0, decode_and_load(decoder, step), stage, step);
         });
-        const SlotFloats scales = decoder.sum_scales(0);
+        const FragmentFloats scales = decoder.accumulator_scales(0);
         ptx::wgmma_wait<0>();
         pin(unscaled);
         release(advance());
-        sums.add_scaled(unscaled, scales);
+        accumulators.add_scaled(unscaled, scales);
       });
       ++index;
     });
@@ -156,7 +157,8 @@ class Consumer {
   // within the stage before, for as long as one decoder serves. Small tiles lack the registers to do that for
   // a choice of decoders.
   template <class Decoder>
-  AWQ_DEVICE void multiply_run(Sums<C>& sums, Decoder& decoder, int& index, int stop, int& previous) {
+  AWQ_DEVICE void multiply_run(Accumulators<C>& accumulators, Decoder& decoder, int& index, int stop,
+                               int& previous) {
     constexpr bool kChangesGroup = !kOneGroup && Weights<C>::kGroupFollowsStep;
     constexpr bool kCrossesStages = Weights<C>::kGroupFollowsStep || C::kBlocksPerSm == 1;
     decoder.enter(0);
@@ -178,7 +180,7 @@ class Consumer {
           decoder.enter(0);
           decoder.load(Constant<0>{});
         }
-        start_step<kFirstOperand>(sums, true, weights, stage, step);
+        start_step<kFirstOperand>(accumulators, true, weights, stage, step);
         // The last stage is done with after step 0, but a branch there makes ptxas serialize the wgmmas.
         if (step == 1 && index > range_.begin) release(previous);
         if constexpr (step == 5) {
@@ -190,14 +192,14 @@ class Consumer {
     } while (goes_on);
   }
 
-  AWQ_DEVICE void multiply_scaling_weights(Sums<C>& sums) {
-    pin(sums);
+  AWQ_DEVICE void multiply_scaling_weights(Accumulators<C>& accumulators) {
+    pin(accumulators);
     int previous = 0;
     for_each_run([&](int& index, int stop) AWQ_INLINE {
       with_decoder<true>(next_stage(), [&](auto decoder) AWQ_INLINE {
-        multiply_run(sums, decoder, index, stop, previous);
+        multiply_run(accumulators, decoder, index, stop, previous);
         ptx::wgmma_wait<0>();
-        pin(sums);
+        pin(accumulators);
       });
     });
     release(previous);
@@ -209,7 +211,7 @@ class Consumer {
   GroupMap groups_;
   int warp_, lane_;
   typename Weights<C>::Cursor cursor_;
-  RingSlot slot_;
+  RingPosition entry_;
 };
 
 template <class C, bool kOneGroup>
@@ -244,7 +246,7 @@ __global__ __launch_bounds__(C::kThreads + kWarpgroupThreads, C::kBlocksPerSm) v
     Producer<C>(matmul, shared).run(maps, warp - C::kWarps);
   } else {
     if constexpr (Registers<C>::kShort) ptx::grow_registers<Registers<C>::kConsumer>();
-    constexpr bool kGainsFromOneGroup = kCanScaleSums<C> || Weights<C>::kGroupFollowsStep;
+    constexpr bool kGainsFromOneGroup = kCanScaleAccumulators<C> || Weights<C>::kGroupFollowsStep;
     if (kGainsFromOneGroup && groups_per_stage(matmul.problem) == 1) {
       consume<C, true>(matmul, shared, warp);
     } else {

@@ -11,7 +11,7 @@ __global__ __launch_bounds__(kItemsPerBlock) void silu_and_mul_kernel(const Acti
   const int column = kWidth * item.take(a.width / kWidth);
   const int64_t row = item.outermost();
   ptx::wait_for_previous_kernel();
-  // No sooner, or the next product's blocks would crowd onto the few SMs that the last one leaves idle.
+  // No sooner, or the next GEMM's blocks would crowd onto the few SMs that the last one leaves idle.
   ptx::let_next_kernel_start();
   if (row >= a.rows) return;
   const T* x = static_cast<const T*>(a.x.data) + row * a.x.stride + column;

@@ -110,7 +110,7 @@ __global__ __launch_bounds__(kThreads) void align_slots_kernel(const Alignment a
 void launch_align_slots(const Alignment& a, const Device& device, Stream stream) {
   const int slots = std::max(a.slots, 1), run = round_up(ceil_div(slots, device.sms), kThreads);
   LaunchShape shape{dim3(ceil_div(slots, run)), kThreads, 2 * a.experts * int(sizeof(int))};
-  shape.starts_early = device.has_dependent_launch;
+  shape.uses_pdl = device.has_dependent_launch;
   if (a.ids_are_64_bit) return launch<align_slots_kernel<int64_t>>(shape, device, stream, a, run);
   launch<align_slots_kernel<int>>(shape, device, stream, a, run);
 }

@@ -1,4 +1,4 @@
-// The steps between a decoder's products. Plain C++. Strides are in elements, and no size is zero.
+// The steps between a decoder's GEMMs. Plain C++. Strides are in elements, and no size is zero.
 #pragma once
 
 #include "core/common.h"

@@ -28,7 +28,7 @@ class Item {
 template <auto kKernel, class Arguments>
 void launch_items(int64_t items, const Device& device, Stream stream, const Arguments& arguments) {
   LaunchShape shape{dim3(ceil_div<int64_t>(items, kItemsPerBlock)), kItemsPerBlock};
-  shape.starts_early = device.has_dependent_launch;
+  shape.uses_pdl = device.has_dependent_launch;
   launch<kKernel>(shape, device, stream, arguments);
 }
 

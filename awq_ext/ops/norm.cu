@@ -91,7 +91,7 @@ template <class T, int kWidth>
 void launch_with(const Norm& n, const Device& device, Stream stream) {
   const int threads = threads_of_row(n.width / kWidth), rows = ceil_div(kFewestThreads, threads);
   LaunchShape shape{dim3(ceil_div(n.rows, rows)), threads * rows};
-  shape.starts_early = device.has_dependent_launch;
+  shape.uses_pdl = device.has_dependent_launch;
   launch<rms_norm_kernel<T, kWidth>>(shape, device, stream, n, unsigned(threads));
 }
 

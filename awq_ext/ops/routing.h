@@ -1,4 +1,4 @@
-// Chooses each token's experts, and sorts the choices into blocks for the grouped product. Plain C++.
+// Chooses each token's experts, and sorts the choices into blocks for the grouped GEMM. Plain C++.
 #pragma once
 
 #include "core/common.h"

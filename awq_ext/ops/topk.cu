@@ -84,7 +84,7 @@ __global__ __launch_bounds__(32 * kWarps) void topk_softmax_kernel(const TopK t)
 
 void launch_topk_softmax(const TopK& t, const Device& device, Stream stream) {
   LaunchShape shape{dim3(ceil_div(t.tokens, kWarps)), 32 * kWarps};
-  shape.starts_early = device.has_dependent_launch;
+  shape.uses_pdl = device.has_dependent_launch;
   if (t.experts <= 32 * 4) return launch<topk_softmax_kernel<4>>(shape, device, stream, t);
   launch<topk_softmax_kernel<16>>(shape, device, stream, t);
 }

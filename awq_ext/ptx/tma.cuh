@@ -17,12 +17,12 @@ AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row,
       : "memory");
 }
 
-AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row, int plane, Barrier& done,
+AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row, int layer, Barrier& done,
                           uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(column), "r"(row), "r"(plane), "r"(shared_address(&done)), "l"(policy)
+      "l"(&map), "r"(column), "r"(row), "r"(layer), "r"(shared_address(&done)), "l"(policy)
       : "memory");
 }
 
@@ -42,9 +42,9 @@ AWQ_DEVICE void prefetch_tile(const CUtensorMap& map, int column, int row) {
                "r"(row));
 }
 
-AWQ_DEVICE void prefetch_tile(const CUtensorMap& map, int column, int row, int plane) {
+AWQ_DEVICE void prefetch_tile(const CUtensorMap& map, int column, int row, int layer) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(column),
-               "r"(row), "r"(plane));
+               "r"(row), "r"(layer));
 }
 
 AWQ_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

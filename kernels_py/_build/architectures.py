@@ -13,7 +13,7 @@ FAMILIES = {"Turing": "7.5", "Ampere": "8.0;8.6", "Ada": "8.9", "Hopper": "9.0",
 
 
 def machine_code(capability: int) -> str:
-    # Every 9.0 card runs 9.0a code, and only that has wgmma. MSVC cannot align its tensor maps.
+    # Every 9.0 GPU runs 9.0a code, and only that has wgmma. MSVC cannot align its tensor maps.
     return "sm_90a" if capability == 90 and sys.platform != "win32" else f"sm_{capability}"
 
 
@@ -24,7 +24,7 @@ def capability_of(name: str) -> int | None:
 
 
 def from_capability(names: Iterable[str], oldest: int) -> list[str]:
-    """AMD's cards have no such limit."""
+    """AMD's GPUs have no such limit."""
     return [name for name in names if (capability_of(name) or oldest) >= oldest]
 
 
@@ -32,28 +32,28 @@ def are_amd(names: Iterable[str]) -> bool:
     return all(capability_of(name) is None for name in names)
 
 
-def for_cards(cards: Iterable[str]) -> list[str]:
+def for_cards(gpus: Iterable[str]) -> list[str]:
     """The best code for each."""
-    return [machine_code(number) if (number := capability_of(card)) else card for card in cards]
+    return [machine_code(number) if (number := capability_of(gpu)) else gpu for gpu in gpus]
 
 
 def serves_all_of_nvidia(names: Collection[str]) -> bool:
-    """Every supported card of an x86 machine, and later ones by PTX."""
+    """Every supported GPU of an x86 machine, and later ones by PTX."""
     has_ptx = any(name.startswith("compute_") for name in names)
     return has_ptx and all(serves(names, f"sm_{capability}") for capability in DEFAULT_CAPABILITIES)
 
 
-def serves(names: Iterable[str], card: str) -> bool:
-    return any(_runs_on(name, card) for name in names)
+def serves(names: Iterable[str], gpu: str) -> bool:
+    return any(_runs_on(name, gpu) for name in names)
 
 
-def _runs_on(name: str, card: str) -> bool:
-    code, own = capability_of(name), capability_of(card)
+def _runs_on(name: str, gpu: str) -> bool:
+    code, own = capability_of(name), capability_of(gpu)
     if code is None or own is None:
         # Generic code, such as gfx11-generic or gfx10-3-generic, serves the names that start with its digits.
         if family := re.match(r"(gfx[\d-]+)generic", name):
-            return card.startswith(family[1].replace("-", ""))
-        return name.partition(":")[0] == card
+            return gpu.startswith(family[1].replace("-", ""))
+        return name.partition(":")[0] == gpu
     if name.startswith("compute_"):
         return own >= code
     return own == code if name.endswith("a") else own >= code and own // 10 == code // 10

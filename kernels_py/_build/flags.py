@@ -1,59 +1,78 @@
-"""The compilers' and the linker's flags."""
+"""The compilers' and the linker's command lines, less their inputs and outputs."""
 
 import os
 import shlex
 import sys
+import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 
 from kernels_py._build.toolkit import Toolkit
 
+# Not /Zc:__cplusplus: cuda.h would then align a type beyond what MSVC can pass by value.
+_MSVC = ["/MD", "/EHsc", "/permissive-", "/Zc:preprocessor", "/bigobj", "/utf-8"]
+_GCC = ["-fPIC", "-fvisibility=hidden"]
 
-def compile_flags(toolkit: Toolkit, architectures: Sequence[str], source_digest: str) -> dict[str, list[str]]:
-    """By torch's names for the host compiler and the device compiler."""
-    digest = f"-DAWQ_SOURCE_DIGEST={source_digest}"
-    definitions = [
-        "-DTORCH_TARGET_VERSION=0x020a000000000000",  # the stable ABI of torch 2.10
-        f"-DAWQ_TOOLKIT={toolkit.version}",
-        f"-DAWQ_ARCHITECTURES={','.join(architectures)}",
-        digest,
+
+def _cxx() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def host(toolkit: Toolkit, sources: Path, torch_folder: Path) -> list[str]:
+    includes = [f"-I{each}" for each in (sources, torch_folder / "include", sysconfig.get_path("include"))]
+    # The stable ABIs of torch 2.10 and Python 3.10.
+    abi = ["-DTORCH_TARGET_VERSION=0x020a000000000000", "-DPy_LIMITED_API=0x030A0000"]
+    shared = [*includes, *abi, "-DNDEBUG", *["-DAWQ_HIP=1"] * toolkit.is_rocm]
+    if sys.platform == "win32":
+        return ["cl", "/nologo", "/O2", "/std:c++20", *_MSVC, *shared]
+    return [
+        *_cxx(),
+        "-O2",
+        "-std=c++20",
+        "-Wall",
+        *_GCC,
+        *shared,
+        *shlex.split(os.environ.get("CXXFLAGS", "")),
     ]
-    if sys.platform == "win32":
-        # The sources need MSVC's conforming modes. Not /Zc:__cplusplus: cuda.h would then align a type beyond
-        # what MSVC can pass by value.
-        shared = ["/permissive-", "/Zc:preprocessor", "/bigobj", "/utf-8"]
-        host = ["/O2", *shared, *definitions]
-    else:
-        shared = ["-fvisibility=hidden"]
-        host = ["-O2", "-g0", *shared, *definitions]
+
+
+def device(toolkit: Toolkit, sources: Path, targets: Sequence[str]) -> list[str]:
+    shared = ["-O3", "-std=c++17", f"-I{sources}"]
     if toolkit.is_rocm:
-        # torch does not tell ninja which headers hipcc reads, so the digest stands in for them.
-        offload = [f"--offload-arch={name}" for name in architectures]
-        return {
-            "cxx": [*host, "-DAWQ_HIP=1"],
-            "nvcc": ["-O3", "-std=c++17", "-DAWQ_HIP=1", *shared, *offload, digest],
-        }
-    passed_on = [f"-Xcompiler={flag}" for flag in shared]
-    gencode = [f"-gencode=arch={name.replace('sm_', 'compute_')},code={name}" for name in architectures]
-    return {"cxx": host, "nvcc": ["-O3", "-std=c++17", *passed_on, "-Xfatbin=-compress-all", *gencode]}
+        offload = [f"--offload-arch={name}" for name in targets]
+        return [str(toolkit.home / "bin" / "hipcc"), *shared, "-DAWQ_HIP=1", "-fno-gpu-rdc", *_GCC, *offload]
+    passed_on = [f"-Xcompiler={flag}" for flag in (_MSVC if sys.platform == "win32" else _GCC)]
+    chosen = [f"-ccbin={os.environ['CC']}"] if os.environ.get("CC") else []
+    gencode = [f"-gencode=arch={name.replace('sm_', 'compute_')},code={name}" for name in targets]
+    nvcc = str(toolkit.home / "bin" / "nvcc")
+    return [
+        nvcc,
+        *chosen,
+        *shared,
+        "--expt-relaxed-constexpr",
+        *passed_on,
+        "-Xfatbin=-compress-all",
+        *gencode,
+    ]
 
 
-def libraries(toolkit: Toolkit) -> list[str]:
+def linker() -> list[str]:
+    return ["link", "/nologo", "/DLL"] if sys.platform == "win32" else [*_cxx(), "-shared"]
+
+
+def libraries(toolkit: Toolkit, torch_folder: Path) -> list[str]:
     """Neither torch's GPU library nor a shared CUDA runtime, so that one file loads under any torch."""
+    folders = [torch_folder / "lib", *toolkit.library_dirs]
     if sys.platform == "win32":
-        return ["torch_cpu", "cudart_static"]
-    return ["torch_cpu", "amdhip64" if toolkit.is_rocm else "cudart_static", "dl", "rt", "pthread"]
-
-
-def link_flags() -> list[str]:
-    # On Windows, the static CUDA runtime names the static C library, and torch uses the shared one.
-    return ["/NODEFAULTLIB:LIBCMT"] if sys.platform == "win32" else ["-Wl,--exclude-libs,ALL", "-s"]
-
-
-def whole_link_line(toolkit: Toolkit, folders: Sequence[str]) -> list[str]:
-    """For torch's JIT loader, which quotes its flags only on Windows."""
-    if sys.platform == "win32":
-        python = os.path.join(sys.base_exec_prefix, "libs")
-        search = [f"/LIBPATH:{folder}" for folder in (*folders, python)]
-        return [*search, *(f"{name}.lib" for name in libraries(toolkit)), *link_flags()]
-    search = [shlex.quote(f"-L{folder}") for folder in folders]
-    return [*search, *(f"-l{name}" for name in libraries(toolkit)), *link_flags()]
+        search = [f"/LIBPATH:{folder}" for folder in (*folders, Path(sys.base_exec_prefix, "libs"))]
+        # The static CUDA runtime names the static C library, and torch uses the shared one.
+        return [*search, "torch_cpu.lib", "cudart_static.lib", "/NODEFAULTLIB:LIBCMT"]
+    names = ["torch_cpu", "amdhip64" if toolkit.is_rocm else "cudart_static", "dl", "rt", "pthread"]
+    own = shlex.split(os.environ.get("LDFLAGS", ""))
+    return [
+        *(f"-L{each}" for each in folders),
+        *(f"-l{name}" for name in names),
+        "-Wl,--exclude-libs,ALL",
+        "-s",
+        *own,
+    ]

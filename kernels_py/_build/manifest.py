@@ -1,10 +1,12 @@
 """What each extension holds, and its native sources."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from kernels_py._build.architectures import OLDEST
+from kernels_py._build.errors import BuildError
 
 FOLDER = "awq_ext"
 # In an installed package: a copy of that folder, and the architectures that its extensions were compiled for.
@@ -17,17 +19,18 @@ class Layout(NamedTuple):
     extension: str
     # Otherwise its op is named STEM, and has the standard schema and binding.
     has_own_binding: bool = False
+    has_grouped_gemm: bool = False
 
 
 LAYOUTS = {
-    "gemm": Layout("awq_gemm", "_awq_ext", has_own_binding=True),
+    "gemm": Layout("awq_gemm", "_awq_ext", has_own_binding=True, has_grouped_gemm=True),
     "gemv": Layout("awq_gemv", "_awq_ext"),
     "gemv_fast": Layout("awq_gemv_fast", "_awq_v2_ext", has_own_binding=True),
     "gptq": Layout("gptq", "_exl_ext", has_own_binding=True),
     "exl2": Layout("exl2", "_exlv2_ext", has_own_binding=True),
 }
 
-# Every extension has its own copy of what it needs from these two lists, so that none depends on another.
+# Every extension links its own copy of what it needs from these two lists, so that none depends on another.
 COMMON = (
     "bindings/arguments.cpp",
     "bindings/module.cpp",
@@ -45,23 +48,10 @@ ENGINE = (
     "matmul/cost.cpp",
     "matmul/gather.cu",
     "matmul/plan.cpp",
-    "matmul/sum_splits.cu",
+    "matmul/split_k.cu",
 )
-STEM_OF_LAYOUT = {
-    "gemm": "awq_gemm",
-    "gemv": "awq_gemv",
-    "gemv_fast": "awq_gemv_fast",
-    "gptq": "gptq",
-    "exl2": "exl2",
-}
-
-MAIN_LOOP_FILES = ("mma", "wgmma", "portable")
-EXPERTS = (
-    *(f"instances/awq_grouped_{loop}.cu" for loop in MAIN_LOOP_FILES),
-    "bindings/routing.cpp",
-    "ops/align.cu",
-    "ops/topk.cu",
-)
+ROUTING = ("bindings/routing.cpp", "ops/align.cu", "ops/topk.cu")
+READ_FLOOR = ("bindings/read_floor.cpp", "ops/read_floor.cu")
 ELEMENTWISE = ("bindings/elementwise.cpp", "ops/activation.cu", "ops/norm.cu", "ops/rotary.cu")
 ATTENTION = (
     "attention/attention.cu",
@@ -73,32 +63,39 @@ ATTENTION = (
 
 
 class Contents(NamedTuple):
-    layouts: tuple[str, ...]
-    other_sources: tuple[str, ...] = ()
+    """Of an extension, besides its layouts."""
+
+    sources: tuple[str, ...] = ()
     oldest_capability: int = OLDEST
+    method_tables: tuple[str, ...] = ()  # of bindings/module.h
 
 
 EXTENSIONS = {
-    "_awq_ext": Contents(("gemm", "gemv"), (*EXPERTS, *ELEMENTWISE, "ops/read_floor.cu")),
-    "_awq_v2_ext": Contents(("gemv_fast",), ("ops/regroup.cu",), oldest_capability=80),
-    "_exl_ext": Contents(("gptq",)),
-    "_exlv2_ext": Contents(("exl2",)),
-    "_awq_ft_ext": Contents((), ATTENTION),
+    "_awq_ext": Contents((*ROUTING, *ELEMENTWISE, *READ_FLOOR), method_tables=("read_floor_methods",)),
+    "_awq_v2_ext": Contents(("ops/regroup.cu",), oldest_capability=80),
+    "_exl_ext": Contents(),
+    "_exlv2_ext": Contents(),
+    "_awq_ft_ext": Contents(ATTENTION),
 }
 
 
-def sources(name: str, *, for_rocm: bool = False) -> list[str]:
-    contents = EXTENSIONS[name]
-    stems = [STEM_OF_LAYOUT[layout] for layout in contents.layouts]
-    files = [
-        *(f"instances/{stem}_{loop}.cu" for stem in stems for loop in MAIN_LOOP_FILES),
-        *(f"bindings/{stem}.cpp" for stem in stems),
-        f"bindings/extensions/{name.lstrip('_')}.cpp",
-        *contents.other_sources,
-        *(ENGINE if stems else ()),
-        *COMMON,
-    ]
-    return [file for file in files if not (for_rocm and file.endswith("mma.cu"))]
+def parse_layouts(text: str | None) -> list[str]:
+    """Those whose kernels a developer wants. No text means all."""
+    names = re.findall(r"[^\s;,]+", text or "")
+    if unknown := [name for name in names if name not in LAYOUTS]:
+        raise BuildError(f"AWQ_KERNELS_LAYOUTS: expected any of {', '.join(LAYOUTS)}, got {unknown[0]!r}")
+    return names or list(LAYOUTS)
+
+
+def layouts_of(extension: str) -> dict[str, Layout]:
+    return {name: layout for name, layout in LAYOUTS.items() if layout.extension == extension}
+
+
+def sources(extension: str) -> list[str]:
+    """Those in FOLDER. generated.py has the rest."""
+    layouts = layouts_of(extension).values()
+    bindings = [f"bindings/{layout.stem}.cpp" for layout in layouts if layout.has_own_binding]
+    return [*bindings, *EXTENSIONS[extension].sources, *(ENGINE if layouts else ()), *COMMON]
 
 
 def source_digest(folder: Path) -> str:

@@ -11,7 +11,7 @@ from repair import repair
 
 # A shell's own settings would change the wheel, and make ninja compile everything again.
 OTHER_TARGETS = ("TORCH_CUDA_ARCH_LIST", "PYPI_BUILD", "ROCM_HOME", "ROCM_VERSION")
-OTHER_FLAGS = ("CFLAGS", "CXXFLAGS", "CPPFLAGS")
+OTHER_FLAGS = ("CXXFLAGS", "AWQ_KERNELS_LAYOUTS", "AWQ_KERNELS_ALL_TILES")
 
 
 def build(toolkit: str) -> None:

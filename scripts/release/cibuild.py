@@ -8,9 +8,7 @@ import sys
 from pathlib import Path, PurePosixPath
 
 from common import CUDA, ROOT, TOOLKITS, WINDOWS, python
-from provision import variables
-
-CONFIG = Path(__file__).resolve().with_name("cibuildwheel.toml")
+from provision import prefix, variables
 
 
 def environment(toolkit: str) -> str:
@@ -21,7 +19,10 @@ def environment(toolkit: str) -> str:
     if toolkit in CUDA and not WINDOWS:
         micromamba = shutil.which("micromamba") or sys.exit("micromamba was not found on PATH")
         # It is linked statically, and cibuildwheel mounts this machine's files at /host.
-        assignments.append(f'PATH="$PATH:/host{Path(micromamba).resolve().parent}"')
+        tools = prefix(toolkit, root) / "bin"  # for its ccache
+        assignments.append(f'PATH="$PATH:/host{Path(micromamba).resolve().parent}:{tools}"')
+        if cache := os.environ.get("CCACHE_DIR"):
+            assignments.append(f"CCACHE_DIR={shlex.quote(f'/host{cache}')}")
     return " ".join(assignments)
 
 
@@ -30,4 +31,4 @@ if __name__ == "__main__":
     parser.add_argument("toolkit", choices=CUDA if WINDOWS else TOOLKITS)
     arguments, others = parser.parse_known_args()
     env = {**os.environ, "CIBW_ENVIRONMENT": environment(arguments.toolkit)}
-    python("cibuildwheel", "--config-file", CONFIG, *others, env=env, cwd=ROOT)
+    python("cibuildwheel", *others, env=env, cwd=ROOT)

@@ -44,7 +44,7 @@ def install_cuda(toolkit: str) -> None:
         f"cuda-nvcc-impl={nvcc}",
         f"cuda-cudart-static={runtime}",
         f"cuda-cuobjdump={cuobjdump}",
-        *(() if WINDOWS else MANYLINUX_COMPILER),
+        *(() if WINDOWS else (*MANYLINUX_COMPILER, "ccache")),
     ]
     folder = prefix(toolkit, ROOT)
     # Installing again would touch the headers, and ninja would compile everything again.

@@ -1,14 +1,20 @@
-from collections import Counter
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from kernels_py._build import architectures, cuda, flags, manifest, rocm, version
+from kernels_py._build import architectures, cuda, flags, generated, manifest, rocm, version
+from kernels_py._build.compiling import Build
 from kernels_py._build.errors import BuildError
 from kernels_py._build.toolkit import Toolkit
 from support import ROOT
 
+NINJA = shutil.which("ninja", path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]))
 CUDA_13 = frozenset({75, 80, 86, 87, 89, 90, 100, 103, 120, 121})
 CUDA, ROCM = Toolkit(Path(), "12.8", (), CUDA_13), Toolkit(Path(), "7.1", (), is_rocm=True)
 
@@ -67,7 +73,7 @@ def test_bad_architecture_lists(arch_list, message):
 )
 def test_any_gfx_name_passes_through(text, expected):
     assert architectures.parse_rocm(text) == expected
-    device = flags.compile_flags(ROCM, expected, "a")["nvcc"]
+    device = flags.device(ROCM, Path(), expected)
     assert [flag for flag in device if "arch=" in flag] == [f"--offload-arch={name}" for name in expected]
 
 
@@ -89,28 +95,98 @@ def test_other_names_do_not(text):
         ("gfx10-3-generic", "gfx1030 gfx1036", "gfx1010 gfx1100"),
     ],
 )
-def test_which_cards_run_which_code(code, served, not_served):
-    cards = f"{served} {not_served}".split()
-    assert [card for card in cards if architectures.serves([code], card)] == served.split()
+def test_which_gpus_run_which_code(code, served, not_served):
+    gpus = f"{served} {not_served}".split()
+    assert [gpu for gpu in gpus if architectures.serves([code], gpu)] == served.split()
 
 
-def test_the_default_list_serves_every_card():
+def test_the_default_list_serves_every_gpu():
     default = architectures.parse_cuda(None, CUDA_13)
     assert architectures.serves_all_of_nvidia(default)
     assert not architectures.serves_all_of_nvidia(default[1:])
     assert not architectures.serves_all_of_nvidia(default[:-1])
 
 
-def test_a_changed_source_changes_the_commands_whose_headers_ninja_does_not_follow():
-    def changed(toolkit):
-        before, after = (flags.compile_flags(toolkit, [], digest) for digest in "ab")
-        return [compiler for compiler in before if before[compiler] != after[compiler]]
+def commands_of(folder, targets, sources=ROOT / manifest.FOLDER, toolkit=CUDA, **options):
+    """By output, for a build of every extension."""
+    build = Build(toolkit, sources, folder)
+    for name in manifest.EXTENSIONS:
+        build.add(name, targets, **options)
+    build.write()
+    return dict(re.findall(r"build (\S+): .*\n  line = (.*)", (folder / "build.ninja").read_text()))
 
-    assert (changed(CUDA), changed(ROCM)) == (["cxx"], ["cxx", "nvcc"])
+
+@pytest.mark.parametrize(("toolkit", "target"), [(CUDA, "sm_90a"), (ROCM, "gfx942")])
+def test_a_changed_source_changes_no_command_and_only_the_modules_files(tmp_path, toolkit, target):
+    sources, folder = shutil.copytree(ROOT / manifest.FOLDER, tmp_path / "sources"), tmp_path / "build"
+    before = commands_of(folder, [target], sources, toolkit)
+    for file in folder.glob("generated/*"):
+        os.utime(file, (0, 0))
+    with (sources / "ops/norm.cu").open("a") as norm:
+        norm.write("// a comment\n")
+    assert commands_of(folder, [target], sources, toolkit) == before
+    assert {file.stem for file in folder.glob("generated/*") if file.stat().st_mtime} == set(
+        manifest.EXTENSIONS
+    )
+
+
+def headers_of(source, folder):
+    text = source.read_text()
+    found = {folder / name for name in re.findall(r'#include "(.*)"', text)}
+    return found.union(*(headers_of(each, folder) for each in found if each.parent.name != "layouts"))
+
+
+def test_no_kernel_includes_the_planner_and_the_engine_names_no_layout():
+    folder = ROOT / manifest.FOLDER
+    for kernel in *folder.rglob("*.cu"), *folder.rglob("*.cuh"), *folder.glob("layouts/*"):
+        assert not {"plan.h", "cost.h", "dispatch.h"} & {each.name for each in headers_of(kernel, folder)}, (
+            kernel
+        )
+    structs = "|".join(map(generated.struct_of, manifest.LAYOUTS.values()))
+    assert [file.name for file in folder.glob("matmul/*") if re.search(structs, file.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    ("targets", "has_all_tiles", "expected"),
+    [
+        (["sm_90a"], False, {"sm_90a": "mma simt wgmma"}),
+        (["sm_90a"], True, {"sm_90a": "mma mma_older simt wgmma"}),
+        (["sm_80"], False, {"sm_80": "mma mma_older simt"}),
+        (["sm_80", "sm_90a"], False, {"sm_80": "mma_older", "sm_80+sm_90a": "mma simt", "sm_90a": "wgmma"}),
+        (["gfx942"], True, {"gfx942": "simt"}),
+    ],
+)
+def test_each_architecture_gets_the_main_loops_that_it_runs(tmp_path, targets, has_all_tiles, expected):
+    outputs = " ".join(commands_of(tmp_path, targets, has_all_tiles=has_all_tiles))
+    found = set(re.findall(r"(\S+)/gptq_(\w+)\.cu", outputs))
+    assert found == {(folder, loop) for folder, loops in expected.items() for loop in loops.split()}
+
+
+def test_a_developer_may_build_only_some_layouts(tmp_path):
+    outputs = commands_of(tmp_path, ["sm_90a"], layouts=manifest.parse_layouts("gptq, gemv"))
+    assert {name for name in outputs if "wgmma" in name} == {
+        f"sm_90a/{stem}_wgmma.cu.o" for stem in ("gptq", "awq_gemv")
+    }
+    with pytest.raises(BuildError, match="AWQ_KERNELS_LAYOUTS: expected any of gemm, gemv, .* got 'awq'"):
+        manifest.parse_layouts("awq")
+
+
+@pytest.mark.skipif(not (shutil.which("c++") and NINJA), reason="needs ninja and a C++ compiler")
+def test_paths_with_spaces_and_dollars_reach_the_compiler_through_ccache(tmp_path, monkeypatch):
+    (tools := tmp_path / "tools").mkdir()
+    (tools / "ccache").write_text(f'#!/bin/sh\necho "$1" >>{tmp_path}/calls\nexec "$@"\n')
+    (tools / "ccache").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tools}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CXX", raising=False)
+    sources, folder = shutil.copytree(ROOT / manifest.FOLDER, tmp_path / "a $b c"), tmp_path / "d $e"
+    commands_of(folder, ["sm_80"], sources)
+    for _ in range(2):
+        subprocess.run([NINJA, "host/attention/plan.cpp.o"], cwd=folder, check=True)
+    assert (tmp_path / "calls").read_text() == "c++\n"
 
 
 def test_gencode_flags():
-    nvcc = flags.compile_flags(CUDA, architectures.parse_cuda("9.0+PTX", CUDA_13), "a")["nvcc"]
+    nvcc = flags.device(CUDA, Path(), architectures.parse_cuda("9.0+PTX", CUDA_13))
     gencode = [flag for flag in nvcc if "gencode" in flag]
     assert gencode == ["-gencode=arch=compute_90a,code=sm_90a", "-gencode=arch=compute_90,code=compute_90"]
 
@@ -118,11 +194,12 @@ def test_gencode_flags():
 def test_windows_gets_nothing_of_gccs():
     with mock.patch("sys.platform", "win32"):
         targets = architectures.parse_cuda("9.0", CUDA_13)
-        compilers, link = flags.compile_flags(CUDA, targets, "a"), flags.whole_link_line(CUDA, ["C:\\a b"])
+        host, device = flags.host(CUDA, Path(), Path()), flags.device(CUDA, Path(), targets)
+        link = flags.libraries(CUDA, Path("a b"))
     assert targets == ["sm_90"]
-    assert all(flag.startswith(("/", "-D")) for flag in compilers["cxx"])
-    assert {flag.partition("=")[2][0] for flag in compilers["nvcc"] if "Xcompiler" in flag} == {"/"}
-    assert link[0] == "/LIBPATH:C:\\a b"
+    assert all(flag.startswith(("/", "-D", "-I")) for flag in host[1:])
+    assert {flag.partition("=")[2][0] for flag in device if "Xcompiler" in flag} == {"/"}
+    assert link[0] == f"/LIBPATH:{Path('a b', 'lib')}"
     assert [flag for flag in link if not flag.startswith("/")] == ["torch_cpu.lib", "cudart_static.lib"]
 
 
@@ -217,22 +294,11 @@ def test_versions():
     assert version.full_version(None, {}) == "0.2.0+cpu"
 
 
-def test_each_source_but_the_shared_ones_is_compiled_into_one_extension():
+def test_every_source_is_compiled_once(tmp_path):
     folder = ROOT / manifest.FOLDER
-    on_disk = [
-        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.suffix in (".cu", ".cpp")
-    ]
-    copies = Counter(source for name in manifest.EXTENSIONS for source in manifest.sources(name))
-    shared = dict.fromkeys(manifest.ENGINE, 4) | dict.fromkeys(manifest.COMMON, 5)
-    assert copies == dict.fromkeys(on_disk, 1) | shared
-    assert not any(source.startswith("instances/") for source in shared)
-
-
-@pytest.mark.parametrize("name", manifest.EXTENSIONS)
-def test_no_two_sources_share_a_name(name):
-    """torch's JIT loader puts all objects into one folder."""
-    names = [Path(source).name for source in manifest.sources(name)]
-    assert len(set(names)) == len(names)
+    on_disk = [str(path) for path in folder.rglob("*") if path.suffix in (".cu", ".cpp")]
+    compiled = re.findall(r" -c (\S+)", " ".join(commands_of(tmp_path, ["sm_90a"]).values()))
+    assert sorted(each for each in compiled if each.startswith(str(folder))) == sorted(on_disk)
 
 
 def test_the_digest_follows_headers(tmp_path):

@@ -1,4 +1,4 @@
-// Prints what users are told when their card or driver cannot run a build.
+// Prints what users are told when their GPU or driver cannot run a build.
 #include "core/advice.h"
 
 #include <cstdio>

@@ -1,36 +1,41 @@
-// Holds every candidate plan, on a model of each card, to that card's limits.
+// Holds every candidate plan, on a model of each GPU, to that GPU's limits.
 #include "matmul/plan.h"
 
 #include <cstdio>
 #include <cstdlib>
 
-#include "cards.h"
+#include "gpus.h"
+#include "layouts/awq_gemm.h"
+#include "layouts/awq_gemv.h"
+#include "layouts/awq_gemv_fast.h"
+#include "layouts/exl2.h"
+#include "layouts/gptq.h"
 
 using namespace awq;
 
-#define EXPECT(condition)                                                                                 \
-  if (!(condition)) {                                                                                     \
-    std::printf("line %d: %s on sm_%d, M=%d K=%d N=%d G=%d\n", __LINE__, #condition, card.arch, p.m, p.k, \
-                p.n, p.group_size);                                                                       \
-    std::exit(1);                                                                                         \
+#define EXPECT(condition)                                                                                \
+  if (!(condition)) {                                                                                    \
+    std::printf("line %d: %s on sm_%d, M=%d K=%d N=%d G=%d\n", __LINE__, #condition, gpu.arch, p.m, p.k, \
+                p.n, p.group_size);                                                                      \
+    std::exit(1);                                                                                        \
   }
 
 namespace {
 
 // kSimt stands for both portable loops.
-MainLoop expected_loop(const Problem& p, const Device& card) {
-  if (card.arch == 0) return MainLoop::kSimt;
+MainLoop expected_loop(const Problem& p, const Device& gpu) {
+  if (gpu.arch == 0) return MainLoop::kSimt;
   // Of the layers in main(), only those of 8 columns can have fewer than 2,048 different weights.
   const bool has_few_weights = p.n == 8 && (p.bits < 8 || p.k == 1);
   if (has_few_weights && p.dtype == DType::kBFloat16 && p.m >= 512) return MainLoop::kSimt;
-  if ((p.group_size % 32 && p.group_size != p.k) || (p.dtype == DType::kBFloat16 && card.arch == 75))
+  if ((p.group_size % 32 && p.group_size != p.k) || (p.dtype == DType::kBFloat16 && gpu.arch == 75))
     return MainLoop::kSimt;
-  if (p.format == Format::kAwqGemv && p.k % 32) return MainLoop::kSimt;
-  return card.arch == 90 && p.n % 32 == 0 && (!p.experts || p.k % kStageDepth == 0) ? MainLoop::kWgmma
-                                                                                    : MainLoop::kMma;
+  if (p.layout == &AwqGemv::kTraits && p.k % 32) return MainLoop::kSimt;
+  return gpu.arch == 90 && p.n % 32 == 0 && (!p.experts || p.k % kStageDepth == 0) ? MainLoop::kWgmma
+                                                                                   : MainLoop::kMma;
 }
 
-void check_dense_grid(const Plan& plan, const Problem& p, const Device& card) {
+void check_dense_grid(const Plan& plan, const Problem& p, const Device& gpu) {
   const Tile& tile = plan.tile();
   const int down = ceil_div(p.m, tile.tokens);
   EXPECT(plan.tile_tokens <= tile.tokens && down * plan.tile_tokens >= p.m &&
@@ -40,12 +45,12 @@ void check_dense_grid(const Plan& plan, const Problem& p, const Device& card) {
          (tile.loop == MainLoop::kWgmma && plan.splits == 1 && !plan.cluster && plan.blocks > 0));
   if (!plan.whole_tiles) return;
   // The second kernel of a workspace would overwrite the whole tiles.
-  EXPECT(tile.can_split_last_wave() && plan.splits > 1 && plan.planes() == 1);
-  EXPECT(plan.whole_tiles % plan.of_whole_tiles(card).blocks == 0);
+  EXPECT(tile.can_split_last_wave() && plan.splits > 1 && plan.partials() == 1);
+  EXPECT(plan.whole_tiles % plan_of_whole_tiles(plan, gpu).blocks == 0);
 }
 
 // In the worst routing, every expert but the last has one slot, and so a block of its own.
-void check_grouped_grid(const Plan& plan, const Problem& p, const Device& card) {
+void check_grouped_grid(const Plan& plan, const Problem& p, const Device& gpu) {
   const Tile& tile = plan.tile();
   const int singles = std::min(p.m, p.experts) - 1, blocks = singles + ceil_div(p.m - singles, 16);
   EXPECT(tile.can_route());
@@ -53,50 +58,51 @@ void check_grouped_grid(const Plan& plan, const Problem& p, const Device& card) 
   EXPECT(plan.blocks > plan.tiles && ceil_div(p.m, plan.blocks - plan.tiles) <= kMostSlotsPerSweeper);
 }
 
-void check_blas(const Plan& plan, const Problem& p, const Device& card) {
-  const int64_t columns = plan.dense_columns(p);
-  EXPECT(!p.experts && plan.workspace_floats(p) == 0 && (card.arch != 75 || p.dtype == DType::kFloat16));
+void check_blas(const Plan& plan, const Problem& p, const Device& gpu) {
+  const int64_t columns = dense_columns(p, plan);
+  EXPECT(!p.experts && workspace_floats(p, plan) == 0 && (gpu.arch != 75 || p.dtype == DType::kFloat16));
   EXPECT(columns > 0 && columns % 8 == 0 && plan.tile_tokens > 0);
   EXPECT(2 * columns * p.k <= 64 << 20 && 4 * columns * plan.tile_tokens <= 64 << 20);
 }
 
-void check_valid(const Plan& plan, const Problem& p, const Device& card) {
+void check_valid(const Plan& plan, const Problem& p, const Device& gpu) {
   const Tile& tile = plan.tile();
-  if (tile.loop == MainLoop::kBlas) return check_blas(plan, p, card);
-  (p.experts ? check_grouped_grid : check_dense_grid)(plan, p, card);
+  if (tile.loop == MainLoop::kBlas) return check_blas(plan, p, gpu);
+  (p.experts ? check_grouped_grid : check_dense_grid)(plan, p, gpu);
   EXPECT(plan.splits >= 1 && plan.splits <= ceil_div(p.k, kStageDepth));
-  EXPECT(tile.is_compiled_for(tile.loop, p.format, p.experts > 0) &&
-         plan.blocks_per_sm <= tile.most_blocks(p.format));
-  EXPECT(!plan.cluster || (card.arch >= 90 && plan.cluster <= 8 && plan.splits % plan.cluster == 0));
+  EXPECT(tile.is_compiled_for(tile.loop, *p.layout, p.experts > 0) &&
+         plan.blocks_per_sm <= tile.most_blocks(*p.layout));
+  EXPECT(gpu.has_older_tiles || !tile.is_for_older_gpus());
+  EXPECT(!plan.cluster || (gpu.arch >= 90 && plan.cluster <= 8 && plan.splits % plan.cluster == 0));
   EXPECT(tile.paired ? plan.cluster >= 1 : plan.cluster != 1);
-  EXPECT(plan.planes() == 1 || tile.loop != MainLoop::kWgmma || (tile.can_outgrow_cluster() && !p.experts));
-  EXPECT(!plan.starts_early || card.arch >= 90);
-  EXPECT(plan.workspace_floats(p) * 4 <= 128 << 20);
+  EXPECT(plan.partials() == 1 || tile.loop != MainLoop::kWgmma || (tile.can_outgrow_cluster() && !p.experts));
+  EXPECT(!plan.uses_pdl || gpu.arch >= 90);
+  EXPECT(workspace_floats(p, plan) * 4 <= 128 << 20);
   if (tile.loop == MainLoop::kSimt) return;
   EXPECT(plan.stages >= 2 && plan.stages <= kMaxStages);
   EXPECT(plan.stage_bytes >= (2 * tile.tokens + tile.columns * p.bits / 8) * kStageDepth &&
          plan.stage_bytes % 1024 == 0);
-  EXPECT(plan.shared_bytes >= tile.fixed_bytes(p.format) + plan.stages * plan.stage_bytes);
+  EXPECT(plan.shared_bytes >= tile.fixed_bytes(*p.layout) + plan.stages * plan.stage_bytes);
   // Otherwise a block would never let the next kernel start.
   EXPECT(plan.lead_stages < ceil_div(p.k, kStageDepth) / plan.splits);
-  EXPECT(!plan.cluster || plan.shared_bytes >= tile.fixed_bytes(p.format) + tile.inbox_bytes(plan.cluster));
-  EXPECT(plan.shared_bytes <= card.shared_bytes_per_block);
-  EXPECT(plan.blocks_per_sm * plan.shared_bytes <= card.shared_bytes_per_sm);
+  EXPECT(!plan.cluster || plan.shared_bytes >= tile.fixed_bytes(*p.layout) + tile.inbox_bytes(plan.cluster));
+  EXPECT(plan.shared_bytes <= gpu.shared_bytes_per_block);
+  EXPECT(plan.blocks_per_sm * plan.shared_bytes <= gpu.shared_bytes_per_sm);
 }
 
-void check_choices(const Problem& p, const Device& card) {
-  const Plan chosen = choose_plan(p, card, {});
+void check_choices(const Problem& p, const Device& gpu) {
+  const Plan chosen = choose_plan(p, gpu, {});
   const bool is_blas = chosen.tile().loop == MainLoop::kBlas;
-  EXPECT((is_blas ? MainLoop::kSimt : chosen.tile().loop) == expected_loop(p, card));
-  if (p.k >= 4096 && p.n >= 4096 && expected_loop(p, card) == MainLoop::kSimt &&
-      !obstacle(MainLoop::kBlas, p, card))
+  EXPECT((is_blas ? MainLoop::kSimt : chosen.tile().loop) == expected_loop(p, gpu));
+  if (p.k >= 4096 && p.n >= 4096 && expected_loop(p, gpu) == MainLoop::kSimt &&
+      !obstacle(MainLoop::kBlas, p, gpu))
     EXPECT(p.m <= 2 ? !is_blas : p.m < 128 || is_blas);
   if (p.k >= 4096 && p.n >= 4096 && !is_blas)
-    EXPECT(3 * (chosen.whole_tiles + chosen.tiles * chosen.splits) >= card.sms);  // the card is not left idle
+    EXPECT(3 * (chosen.whole_tiles + chosen.tiles * chosen.splits) >= gpu.sms);  // the GPU is not left idle
   if (p.m == 1 && p.n >= 4096) EXPECT(chosen.tile().tokens <= 16);
   for (const MainLoop loop : kFastestFirst) {
-    if (obstacle(loop, p, card)) continue;
-    for (const Plan& plan : candidate_plans(p, card, loop)) check_valid(plan, p, card);
+    if (obstacle(loop, p, gpu)) continue;
+    for (const Plan& plan : candidate_plans(p, gpu, loop)) check_valid(plan, p, gpu);
   }
 }
 
@@ -106,21 +112,21 @@ int main() {
   const int layers[][3] = {{4096, 4096, 128}, {4096, 28672, 128}, {18944, 3584, 32},
                            {576, 192, 64},    {1000, 8, 1000},    {96, 40, 16},
                            {1, 8, 1},         {14784, 8192, 64},  {1 << 17, 512, 128}};
-  const std::pair<Format, int> formats[] = {
-      {Format::kAwqGemm, 4}, {Format::kAwqGemv, 4}, {Format::kAwqGemvFast, 4}, {Format::kGptq, 4},
-      {Format::kExl2, 2},    {Format::kExl2, 5},    {Format::kExl2, 8}};
+  const std::pair<const LayoutTraits*, int> layouts[] = {
+      {&AwqGemm::kTraits, 4}, {&AwqGemv::kTraits, 4}, {&AwqGemvFast::kTraits, 4}, {&Gptq::kTraits, 4},
+      {&Exl2::kTraits, 2},    {&Exl2::kTraits, 5},    {&Exl2::kTraits, 8}};
   int problems = 0;
-  for (const Device& card : kCards) {
+  for (const Device& gpu : kGpus) {
     for (const auto& [k, n, group_size] : layers) {
       for (const int m : {1, 2, 8, 9, 17, 33, 64, 65, 100, 129, 329, 1024, 4097, 100000}) {
         for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
-          for (const auto& [format, bits] : formats) {
-            check_choices({m, k, n, group_size, dtype, DType::kFloat16, format, bits}, card);
+          for (const auto& [layout, bits] : layouts) {
+            check_choices({m, k, n, group_size, dtype, DType::kFloat16, layout, bits}, gpu);
             ++problems;
           }
           for (const int experts : {1, 8, 512}) {
-            check_choices({m, k, n, group_size, dtype, DType::kFloat16, Format::kAwqGemm, 4, false, experts},
-                          card);
+            check_choices({m, k, n, group_size, dtype, DType::kFloat16, &AwqGemm::kTraits, 4, false, experts},
+                          gpu);
             ++problems;
           }
         }

@@ -2,7 +2,7 @@ from host_program import needs_compiler, run_program
 
 
 @needs_compiler
-def test_an_old_card_or_driver_is_told_what_to_install(tmp_path):
+def test_an_old_gpu_or_driver_is_told_what_to_install(tmp_path):
     volta, turing, ampere, *drivers = run_program(tmp_path, "advice_test.cpp").decode().splitlines()
     assert "needs a GPU of compute capability 7.5 (T4, RTX 20) or later, and this one has 7.0" in volta
     assert "install triton" in volta

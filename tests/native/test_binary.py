@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from kernels_py import _on_demand
-from kernels_py._build.manifest import EXTENSIONS, FOLDER, source_digest
+from kernels_py._build.manifest import EXTENSIONS, FOLDER, layouts_of, source_digest
 from kernels_py._native import extensions, installed_architectures
 from machine_code import cuobjdump
 from support import ROOT
@@ -26,7 +26,7 @@ def architectures(extension):
 
 
 def has_layouts(extension):
-    return bool(EXTENSIONS[extension.__name__.rpartition(".")[2]].layouts)
+    return bool(layouts_of(extension.__name__.rpartition(".")[2]))
 
 
 def test_was_built_from_this_checkout(extension):
@@ -45,7 +45,7 @@ def test_holds_the_machine_code_that_it_reports(extension):
     }
 
 
-def test_v2_has_code_for_ampere_and_later_only_and_the_rest_for_every_card():
+def test_v2_has_code_for_ampere_and_later_only_and_the_rest_for_every_gpu():
     if not extensions["_awq_ext"].is_built:
         pytest.skip("built without a CUDA toolkit")
     built = {
@@ -66,7 +66,7 @@ def known_spill(kernel, architecture, toolkit):
 
 def test_no_kernel_uses_local_memory_beyond_the_known_spills(extension):
     if not (machine_code := [name for name in architectures(extension) if name.startswith("sm_")]):
-        pytest.skip("holds no machine code for NVIDIA's cards")
+        pytest.skip("holds no machine code for NVIDIA's GPUs")
     main_kernel = "mma_kernel" if has_layouts(extension) else "attention_kernel"
     for architecture in machine_code:
         usage = cuobjdump(extension, "-res-usage", "-arch", architecture)

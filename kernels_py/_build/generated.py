@@ -1,0 +1,70 @@
+"""The small sources that follow from the manifest: each layout's kernels, its standard op, each module."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kernels_py._build import architectures
+from kernels_py._build.manifest import EXTENSIONS, Layout, layouts_of
+
+HOPPER = "sm_90a"
+
+
+class Source(NamedTuple):
+    name: str
+    text: str
+    targets: Sequence[str] = ()  # of a kernel
+
+
+def struct_of(layout: Layout) -> str:
+    return layout.stem.title().replace("_", "")
+
+
+def _text(headers: Sequence[str], *lines: str) -> str:
+    includes = [f'#include "{header}"' for header in headers]
+    return "\n".join([*includes, "namespace awq {", *lines, "}", ""])
+
+
+def kernels(layout: Layout, targets: Sequence[str], has_all_tiles: bool) -> Iterator[Source]:
+    """A file for each main loop, which holds code only for the architectures that run it. Slow ones first."""
+    nvidia = [] if architectures.are_amd(targets) else targets
+    loops = [
+        ("wgmma", False, [name for name in nvidia if name == HOPPER]),
+        ("mma", False, nvidia),
+        ("mma", True, [name for name in nvidia if has_all_tiles or name != HOPPER]),
+        ("simt", False, targets),
+    ]
+    struct = struct_of(layout)
+    forms = {layout.stem: struct} | (
+        {f"{layout.stem}_grouped": f"Experts<{struct}>"} if layout.has_grouped_gemm else {}
+    )
+    for loop, is_older, own in loops:
+        for stem, form in forms.items() if own else ():
+            calls = [f"instantiate<{form}, MainLoop::k{loop.title()}, {str(is_older).lower()}>()"]
+            headers = [f"matmul/{loop}.cuh"]
+            if loop == "simt" and form == struct:
+                calls.append(f"instantiate_dequantize<{struct}>()")
+                headers.append("matmul/dequantize.cuh")
+            text = _text(
+                [*headers, f"layouts/{layout.stem}.h"], f"static const bool entered = {' && '.join(calls)};"
+            )
+            yield Source(f"{stem}_{loop}{'_older' * is_older}.cu", text, own)
+
+
+def standard_binding(layout: Layout) -> Source:
+    impl = f'library.impl("{layout.stem}", TORCH_BOX(&standard_gemm<{struct_of(layout)}>));'
+    line = f"STABLE_TORCH_LIBRARY_IMPL(awq_kernels, CUDA, library) {{ {impl} }}"
+    return Source(f"{layout.stem}.cpp", _text(["bindings/standard_gemm.h", f"layouts/{layout.stem}.h"], line))
+
+
+def module(extension: str, toolkit_version: str, targets: Sequence[str], digest: str) -> Source:
+    """The only source that holds the digest, and so the only one that every edit makes stale."""
+    layouts = layouts_of(extension)
+    rows = ", ".join(f'{{"{name}", &{struct_of(layout)}::kTraits}}' for name, layout in layouts.items())
+    tables = [*(["planner_methods"] if layouts else []), *EXTENSIONS[extension].method_tables]
+    text = _text(
+        ["bindings/module.h", *(f"layouts/{layout.stem}.h" for layout in layouts.values())],
+        f"const std::vector<NamedLayout> kLayouts{{{rows}}};",
+        f'const BuildInfo kBuildInfo{{"{toolkit_version}", "{",".join(targets)}", "{digest}"}};',
+        f'PyMODINIT_FUNC PyInit_{extension}() {{ return create_module("{extension}", {{{", ".join(tables)}}}); }}',
+    )
+    return Source(f"{extension}.cpp", text)

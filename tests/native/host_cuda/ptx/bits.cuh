@@ -1,0 +1,9 @@
+#pragma once
+
+#include "cuda_runtime.h"
+
+namespace awq::ptx {
+
+inline uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t set) { return (value & mask) | set; }
+
+}  // namespace awq::ptx
