@@ -26,7 +26,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from kernels_py._formats.convert import convert, pack, unpack
-    from kernels_py._formats.pack_exl2 import pack_exl2
+    from kernels_py._formats.exl2 import pack_exl2
     from kernels_py._formats.quantize import quantize
     from kernels_py._hf.decode.cache import FP8Cache
     from kernels_py._hf.decode.graphs import cuda_graphs
@@ -54,7 +54,7 @@ _HOMES = {
     "force_solution": "_runtime.tuning.solutions",
     "load_model": "_hf.load.load",
     "pack": "_formats.convert",
-    "pack_exl2": "_formats.pack_exl2",
+    "pack_exl2": "_formats.exl2",
     "patch_transformers": "_hf.load.patch",
     "quantize": "_formats.quantize",
     "unpack": "_formats.convert",

@@ -149,3 +149,8 @@ def resolve_group_size(group_size: int, k: int) -> int:
     if size <= 0 or k % size != 0:
         reject("group_size", f"-1 or a divisor of K = {k}", group_size)
     return size
+
+
+def expect_multiple(name: str, value: int, multiple: int) -> None:
+    if value <= 0 or value % multiple != 0:
+        reject(name, "a positive number" if multiple == 1 else f"a positive multiple of {multiple}", value)

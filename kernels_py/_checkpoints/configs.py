@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernels_py._checkpoints.dialects import AWQ_FORMATS
+from kernels_py._checkpoints.formats import FORMATS, Gptq, PackQuantized
 
 
 class Contents(NamedTuple):
@@ -23,9 +23,9 @@ def write_config(format_name: str, contents: Contents) -> dict[str, Any]:
     for layer, size in contents.group_sizes.items():
         layers_of_size[size].append(layer)
     usual = max(layers_of_size, key=lambda size: len(layers_of_size[size]))
-    if format_name == "compressed-tensors":
+    if isinstance(format_ := FORMATS[format_name], PackQuantized):
         return _compressed_tensors(contents, usual, layers_of_size)
-    if format_name.startswith("gptq"):
+    if isinstance(format_, Gptq):
         return _gptq(format_name, contents, usual)
     if len(layers_of_size) > 1:
         raise ValueError(f"an AWQ config has one group size, but the layers have {sorted(layers_of_size)}")
@@ -34,7 +34,7 @@ def write_config(format_name: str, contents: Contents) -> dict[str, Any]:
         "bits": 4,
         "group_size": usual,
         "zero_point": True,
-        "version": next(version for version, name in AWQ_FORMATS.items() if name == format_name),
+        "version": format_.layout,
         "modules_to_not_convert": _awq_exclusions(contents) or None,
     }
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
+from kernels_py._checkpoints.formats import AWQ_FORMATS
 from kernels_py._checkpoints.patterns import Pattern, Patterns
 from kernels_py._checkpoints.rules import Rule, Rules
 from kernels_py._checkpoints.settings import (
@@ -19,7 +20,6 @@ from kernels_py._checkpoints.settings import (
 
 Meaning = tuple[str, Rules]  # with a key of formats.FORMATS
 
-AWQ_FORMATS = {"gemm": "awq", "gemv": "awq_gemv", "gemv_fast": "awq_gemv_fast"}
 GPTQ_FORMAT_KEYS = ("checkpoint_format", "format")
 _AUTO_ROUND_FORMATS = {
     "auto_round": "gptq_v2",

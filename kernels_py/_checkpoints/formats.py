@@ -12,8 +12,8 @@ from kernels_py._formats.act_order import groups_in_order, groups_meant_by
 from kernels_py._formats.awq_gemm import NIBBLE_OF_COLUMN
 from kernels_py._formats.common import ceil_div, pack_nibbles, unpack_nibbles
 from kernels_py._formats.quantize import MAX_CODE
+from kernels_py._formats.registry import LAYOUTS
 from kernels_py._formats.weights import Weights
-from kernels_py._nn.layouts import STORAGES
 
 SYMMETRIC_ZEROS = 0x77777777  # eight zero points of 8, as the gptq layout stores them
 _ONES, _EIGHTS = 0x11111111, 0x88888888 - (1 << 32)  # as int32
@@ -29,17 +29,19 @@ class Spec(NamedTuple):
 class Format:
     """One whose tensors are its layout's own."""
 
-    codes = "qweight"  # the tensor that marks a layer as packed
-    order = "g_idx"  # the one that gives each row's group, if the format has it
+    # What `convert` may write, so that the format's other readers take it.
+    writes_act_order = writes_bfloat16_scales = False
+    writes_zero_point_0 = writes_experts_zero_points = writes_conv1d = True
+    order = "g_idx"  # the tensor that gives each row's group, if the format has it
 
     def __init__(self, layout: str) -> None:
-        self.layout = layout
+        self.layout, self.codes = layout, LAYOUTS[layout].codes  # which marks a layer as packed
 
     def specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
         """Raises if the layout cannot hold such a layer."""
         return {
             name: Spec(FLOAT_DTYPES_AND_FP32 if t.is_floating_point() else (t.dtype,), tuple(t.shape))
-            for name, t in STORAGES[self.layout](k, n, group_size).blank("meta").items()
+            for name, t in LAYOUTS[self.layout].blank(k, n, group_size, "meta").items()
         }
 
     def unaligned_specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
@@ -102,9 +104,12 @@ class Quark(Awq):
 
 
 class Gptq(Format):
+    writes_act_order = True
+
     def __init__(self, zero_offset: int) -> None:
         super().__init__("gptq")
         self._zero_offset = zero_offset  # the file's stored zero points, less the layout's
+        self.writes_zero_point_0 = zero_offset != 0  # stored less one it wraps, and readers differ on that
 
     def specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
         return super().specs(k, n, group_size) | {"g_idx": Spec(_INDICES, (k,), True)}
@@ -155,7 +160,8 @@ class BorrowingGptq(Gptq):
 class PackQuantized(Gptq):
     """compressed-tensors' format is GPTQ v2, transposed."""
 
-    codes, order = "weight_packed", "weight_g_idx"
+    order, writes_bfloat16_scales = "weight_g_idx", True
+    writes_act_order = writes_experts_zero_points = writes_conv1d = False
     _BY_COLUMN = ("weight_packed", "weight_scale")  # a row for each of N
     _NAMES: Mapping[str, str] = {
         "weight_packed": "qweight",
@@ -167,6 +173,7 @@ class PackQuantized(Gptq):
 
     def __init__(self) -> None:
         super().__init__(zero_offset=1)
+        self.codes = "weight_packed"
 
     def specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
         specs = super().specs(k, n, group_size)
@@ -211,8 +218,6 @@ class PackQuantized(Gptq):
 
 
 class Exl2(Format):
-    codes = "q_weight"
-
     def __init__(self) -> None:
         super().__init__("exl2")
 
@@ -229,14 +234,14 @@ def _add_to_nibbles(words: Tensor, amount: int) -> Tensor:
     return pack_nibbles((unpack_nibbles(words) + amount) & MAX_CODE) if amount else words
 
 
-FORMATS = {
+AWQ_FORMATS = {name: layout.awq_format for name, layout in LAYOUTS.items() if layout.awq_format}  # by version
+WRITTEN_FORMATS = {name: Format(layout) for layout, name in AWQ_FORMATS.items()} | {
     "awq": Awq(),
-    "awq_gemv": Format("gemv"),
-    "awq_gemv_fast": Format("gemv_fast"),
     "gptq": Gptq(zero_offset=0),
     "gptq_v2": Gptq(zero_offset=1),
     "compressed-tensors": PackQuantized(),
-    # `convert` writes none of these.
+}
+FORMATS = WRITTEN_FORMATS | {
     "exl2": Exl2(),
     "gptq_borrowing": BorrowingGptq(),
     "quark": Quark(),

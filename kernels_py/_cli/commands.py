@@ -4,6 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
+from kernels_py._checkpoints.formats import WRITTEN_FORMATS
 from kernels_py._formats import exl2
 from kernels_py._runtime.plans import MAIN_LOOPS
 from kernels_py._tools import bench, check, compile, convert, generate, info, tune
@@ -103,7 +104,7 @@ def _generate(parser: Parser) -> None:
 def _convert(parser: Parser) -> None:
     parser.add_argument("input", help="a hub name or a folder")
     parser.add_argument("output", type=Path, help="a folder that is new or empty")
-    parser.add_argument("--format", choices=convert.FORMATS, default="awq", help="(default: %(default)s)")
+    parser.add_argument("--format", choices=WRITTEN_FORMATS, default="awq", help="(default: %(default)s)")
     add_rounding(parser)
     add_device(parser)
     add_trust_remote_code(parser)

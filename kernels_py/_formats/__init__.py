@@ -1,1 +1,1 @@
-"""A module per checkpoint layout (docs/format.md): its checks, its packing, and its weights in float32."""
+"""The packed layouts (docs/format.md), a module and a record each. Nothing here needs native code."""

@@ -4,33 +4,38 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from kernels_py._base.arguments import FLOAT_DTYPES, expect_dtype, expect_same_device, name_of, reject
 from kernels_py._formats.quantize import MAX_CODE
 
 # Runs of columns of W, each with its float32 values.
-Slabs = Iterator[tuple[slice, torch.Tensor]]
+Slabs = Iterator[tuple[slice, Tensor]]
 
 
 class Packed(NamedTuple):
     """In the order that awq_ext's functions take them."""
 
-    qweight: torch.Tensor
-    scales: torch.Tensor
-    qzeros: torch.Tensor
+    qweight: Tensor
+    scales: Tensor
+    qzeros: Tensor
 
 
 def check_devices_and_dtypes(
-    qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, *, is_fast: bool = False
+    qweight: Tensor,
+    scales: Tensor,
+    qzeros: Tensor,
+    word: torch.dtype = torch.int32,
+    has_offsets: bool = False,
 ) -> None:
     expect_same_device("scales", scales, "qweight", qweight)
     expect_same_device("qzeros", qzeros, "qweight", qweight)
-    expect_dtype("qweight", qweight, [torch.int16 if is_fast else torch.int32])
+    expect_dtype("qweight", qweight, [word])
     expect_dtype("scales", scales, FLOAT_DTYPES)
-    expect_dtype("qzeros", qzeros, [scales.dtype if is_fast else torch.int32])
+    expect_dtype("qzeros", qzeros, [scales.dtype if has_offsets else torch.int32])
 
 
-def check_unpacked(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> None:
+def check_unpacked(codes: Tensor, scales: Tensor, zeros: Tensor) -> None:
     """All but the shapes, which are each layout's own business."""
     expect_same_device("scales", scales, "codes", codes)
     expect_same_device("zeros", zeros, "codes", codes)
@@ -42,7 +47,7 @@ def check_unpacked(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tenso
             reject(name, f"values from 0 to {MAX_CODE}", f"{int(values.min())} to {int(values.max())}")
 
 
-def pack_nibbles(values: torch.Tensor, nibbles: Sequence[int] = range(8)) -> torch.Tensor:
+def pack_nibbles(values: Tensor, nibbles: Sequence[int] = range(8)) -> Tensor:
     """Packs runs of the last axis into int32 words, value i of each run into nibble `nibbles[i]`."""
     run = len(nibbles)
     words = values.new_zeros((*values.shape[:-1], values.shape[-1] // run), dtype=torch.int32)
@@ -51,18 +56,18 @@ def pack_nibbles(values: torch.Tensor, nibbles: Sequence[int] = range(8)) -> tor
     return words
 
 
-def unpack_nibbles(words: torch.Tensor, axis: int = -1) -> torch.Tensor:
+def unpack_nibbles(words: Tensor, axis: int = -1) -> Tensor:
     """Spreads each word along `axis`, which counts from the end, lowest nibble first."""
     shifts = torch.arange(0, 8 * words.element_size(), 4, dtype=words.dtype, device=words.device)
     shifts = shifts.view(-1, *[1] * (-axis - 1))
     return (words.contiguous().unsqueeze(axis) >> shifts).bitwise_and_(MAX_CODE).flatten(axis - 1, axis)
 
 
-def slab_slices(count: int, weights_in_each: int, device: torch.device) -> Iterator[slice]:
-    """Cuts an axis into runs that are a multiple of 8 long, which bounds the memory that expanding takes."""
+def slab_slices(count: int, weights_in_each: int, device: torch.device, multiple: int = 8) -> Iterator[slice]:
+    """Cuts an axis into runs, each a multiple of `multiple`, to bound the memory that expanding takes."""
     # A CPU wants its passes over a slab to stay in cache, and a GPU wants few launches.
     weights = 1 << (20 if device.type == "cpu" else 23)
-    step = max(128, weights // max(1, weights_in_each) // 8 * 8)
+    step = max(ceil_div(128, multiple), weights // max(1, weights_in_each) // multiple) * multiple
     for start in range(0, count, step):
         yield slice(start, min(start + step, count))
 

@@ -1,27 +1,12 @@
 """Packs, unpacks and converts the 4-bit layouts."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 
 from kernels_py._base.arguments import reject
-from kernels_py._formats import act_order, awq_gemm, awq_gemv, awq_gemv_fast, gptq
+from kernels_py._formats import act_order, gptq
 from kernels_py._formats.common import Packed, check_unpacked
 from kernels_py._formats.quantize import Quantized
-
-
-class Codec(NamedTuple):
-    pack: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Packed]
-    unpack: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, int | None], Quantized]
-
-
-CODECS = {
-    "gemm": Codec(awq_gemm.pack, awq_gemm.unpack),
-    "gemv": Codec(awq_gemv.pack, awq_gemv.unpack),
-    "gemv_fast": Codec(awq_gemv_fast.pack, awq_gemv_fast.unpack),
-    "gptq": Codec(gptq.pack, gptq.unpack),
-}
+from kernels_py._formats.registry import int4_layout
 
 
 def pack(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, *, layout: str = "gemm") -> Packed:
@@ -29,9 +14,9 @@ def pack(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, *, layo
 
     In the "gemm" layout, all three may have a leading expert axis.
     """
-    codec = _codec("layout", layout)
+    record = int4_layout("layout", layout)
     check_unpacked(codes, scales, zeros)
-    return codec.pack(codes, scales, zeros)
+    return record.pack(codes, scales, zeros)
 
 
 def unpack(
@@ -46,7 +31,7 @@ def unpack(
 
     The two GEMV layouts need `group_size` when their padded shapes fit more than one.
     """
-    return _codec("layout", layout).unpack(qweight, scales, qzeros, group_size)
+    return int4_layout("layout", layout).unpack(qweight, scales, qzeros, group_size)
 
 
 def convert(
@@ -63,26 +48,20 @@ def convert(
 
     `g_idx` is a GPTQ source's. The result shares tensors with the arguments where they need no change.
     """
-    reader, writer = _codec("source", source), _codec("target", target)
-    if g_idx is not None and source != "gptq":
+    reader, writer = int4_layout("source", source), int4_layout("target", target)
+    if g_idx is not None and not reader.has_g_idx:
         reject("g_idx", f"None for the {source} layout", "a tensor")
-    if source == target == "gemv_fast":  # its offsets need not come from zero points
-        awq_gemv_fast.count_real_groups(qweight, scales, qzeros, group_size)
+    if source == target and reader.has_offsets:  # they need not come from zero points
+        reader.read_group_size(qweight, scales, qzeros, group_size)
         return Packed(qweight, scales, qzeros)
     values = reader.unpack(qweight, scales, qzeros, group_size)
-    if source == "gptq":
+    if reader.has_g_idx:
         k, groups = values.codes.shape[0], scales.shape[0]
         if g_idx is not None:
             g_idx = act_order.read_g_idx(g_idx, k, groups)
-        if target != "gptq":
+        if not writer.has_g_idx:
             _expect_equal_runs(k, groups, group_size, g_idx, target)
     return Packed(qweight, scales, qzeros) if source == target else writer.pack(*values)
-
-
-def _codec(name: str, layout: str) -> Codec:
-    if layout not in CODECS:
-        reject(name, f"one of {', '.join(CODECS)}", repr(layout))
-    return CODECS[layout]
 
 
 def _expect_equal_runs(

@@ -4,40 +4,20 @@ from typing import Any
 
 import torch
 
-from kernels_py._base.arguments import expect_scales_for, expect_shape, reject
+from kernels_py._base.arguments import expect_scales_for, expect_shape
 from kernels_py._formats import exl2, reference
-from kernels_py._formats.common import ceil_div
-from kernels_py._formats.pack_exl2 import COLUMN_MULTIPLE, pack_exl2, padded_columns
-from kernels_py._nn.storage import Bits, GroupSize, Storage, expect_multiple
+from kernels_py._formats.exl2 import padded_columns
+from kernels_py._nn.storage import Storage
 from kernels_py._ops import matmul as _ops
 from kernels_py._ops.matrices import Exl2Matrix
 
 
 class Exl2Storage(Storage):
-    n_multiple = COLUMN_MULTIPLE  # any other N is padded
     derived_names = ("chunks", "sources")
 
-    def __init__(self, k: int, n: int, group_size: GroupSize) -> None:
-        expect_multiple("in_features", k, 1)
-        expect_multiple("out_features", n, 1)
-        if k > exl2.MAX_ROWS:
-            reject("in_features", f"at most {exl2.MAX_ROWS}", k)
-        super().__init__(k, n, None)
+    def __init__(self, layout: str, k: int, n: int, group_size: int) -> None:
+        super().__init__(layout, k, n, group_size)
         self._for_planner, self._scale_dtype = (2, exl2.STAGE_ROWS, 0), torch.float16
-
-    def blank(self, device: torch.device | str | None) -> dict[str, torch.Tensor]:
-        """One group of the narrowest width, which no checkpoint is smaller than."""
-        columns = padded_columns(self.n)
-        return {
-            "q_weight": torch.zeros(ceil_div(2 * self.k, 32), columns, dtype=torch.int32, device=device),
-            "q_invperm": torch.arange(self.k, dtype=torch.int32, device=device),
-            "q_scale": torch.zeros(1, columns // 8, dtype=torch.int32, device=device),
-            "q_scale_max": torch.zeros(1, dtype=torch.float16, device=device),
-            "q_groups": torch.tensor([2, 0], dtype=torch.int16, device=device),
-        }
-
-    def round(self, weight: torch.Tensor, group_size: GroupSize, bits: Bits) -> dict[str, torch.Tensor]:
-        return pack_exl2(weight, 4 if bits is None else bits, group_size=group_size)._asdict()
 
     def operands(self, layer: Any) -> tuple[torch.Tensor, ...]:
         buffers = layer._buffers

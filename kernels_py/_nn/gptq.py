@@ -4,58 +4,26 @@ from typing import Any
 
 import torch
 
-from kernels_py._base.arguments import reject
 from kernels_py._formats import gptq, reference
 from kernels_py._formats.act_order import groups_in_order, groups_meant_by
-from kernels_py._formats.common import ceil_div
-from kernels_py._formats.convert import pack
-from kernels_py._formats.quantize import quantize
+from kernels_py._formats.registry import INT4_LAYOUTS
 from kernels_py._nn.storage import (
-    Bits,
-    GroupSize,
     Storage,
-    expect_four_bits,
-    expect_multiple,
-    read_group_size,
 )
 from kernels_py._ops import matmul as _ops
 from kernels_py._ops.matrices import GptqMatrix
 
 
 class GptqStorage(Storage):
-    k_multiple, n_multiple = 8, 8
     replaced_names = ("qweight",)
     derived_names = ("sorted_qweight", "sorted_scales", "sorted_qzeros", "sources")
-    group_size: int
 
-    def __init__(self, k: int, n: int, group_size: GroupSize) -> None:
-        expect_multiple("in_features", k, self.k_multiple)
-        expect_multiple("out_features", n, self.n_multiple)
-        size = read_group_size(group_size)
-        if size <= 0 and size != -1:
-            reject("group_size", "-1 or a positive number", size)
-        super().__init__(k, n, k if size == -1 else min(size, k))
+    def __init__(self, layout: str, k: int, n: int, group_size: int) -> None:
+        super().__init__(layout, k, n, group_size)
         self._sorted_group_size = self.group_size
         self._has_loaded_g_idx = False
         # The layer's own sorted_qweight and sources, while functional_call lends it another qweight.
         self._set_aside: tuple[torch.Tensor, torch.Tensor] | None = None
-
-    def blank(self, device: torch.device | str | None) -> dict[str, torch.Tensor]:
-        groups = ceil_div(self.k, self.group_size)
-        return {
-            "qweight": torch.zeros(self.k // 8, self.n, dtype=torch.int32, device=device),
-            "scales": torch.zeros(groups, self.n, dtype=torch.float16, device=device),
-            "qzeros": torch.zeros(groups, self.n // 8, dtype=torch.int32, device=device),
-            "g_idx": self._groups_in_order(device),
-        }
-
-    def round(self, weight: torch.Tensor, group_size: GroupSize, bits: Bits) -> dict[str, torch.Tensor]:
-        expect_four_bits(bits)
-        if missing := -self.k % self.group_size:  # every group's range holds 0, so these rows change nothing
-            weight = torch.nn.functional.pad(weight, (0, 0, 0, missing))
-        codes, scales, zeros = quantize(weight, self.group_size)
-        packed = pack(codes[: self.k], scales, zeros, layout="gptq")
-        return {**packed._asdict(), "g_idx": self._groups_in_order(weight.device)}
 
     def operands(self, layer: Any) -> tuple[torch.Tensor | None, ...]:
         buffers = layer._buffers
@@ -73,7 +41,7 @@ class GptqStorage(Storage):
 
     def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:
         qweight, scales, qzeros, sources = operands
-        slabs = gptq.slabs(qweight, scales, qzeros, self._sorted_group_size)
+        slabs = INT4_LAYOUTS[self.layout].slabs(qweight, scales, qzeros, self._sorted_group_size)
         return reference.dequantize(scales.new_empty(self.k, self.n, dtype=dtype), slabs, sources)
 
     def launch_settings(self) -> object:
@@ -110,7 +78,7 @@ class GptqStorage(Storage):
             self._has_loaded_g_idx = True
         elif "qweight" in incoming and not self._has_loaded_g_idx and layer.sources is None:
             # Files from before act-order have none.
-            incoming["g_idx"] = self._groups_in_order(incoming["qweight"].device)
+            incoming["g_idx"] = groups_in_order(self.k, self.group_size, incoming["qweight"].device)
         self._unsort(layer)
         self._set_aside = None
 
@@ -137,6 +105,3 @@ class GptqStorage(Storage):
         self.mark_prepared(layer, False)
         layer._buffers.update(dict.fromkeys(self.derived_names))
         self._sorted_group_size = self.group_size
-
-    def _groups_in_order(self, device: torch.device | str | None) -> torch.Tensor:
-        return groups_in_order(self.k, self.group_size, device)

@@ -11,12 +11,18 @@ from torch._compile import _disable_dynamo
 
 from kernels_py._base.arguments import FLOAT_DTYPES, expect_matrix_size, reject
 from kernels_py._base.gradients import is_autocast, needs_gradient
+from kernels_py._formats.layout import Bits, GroupSize
+from kernels_py._formats.registry import LAYOUTS
 from kernels_py._formats.weights import Weights
-from kernels_py._nn.layouts import STORAGES
-from kernels_py._nn.storage import Bits, GroupSize, Storage
+from kernels_py._nn.exl2 import Exl2Storage
+from kernels_py._nn.gptq import GptqStorage
+from kernels_py._nn.storage import GemmStorage, Storage
 from kernels_py._nn.watched import is_watched_by, unwatched, watched
 
 Layer = TypeVar("Layer", bound="QuantLinear")
+
+# By op, for those that are not called in the standard way.
+_STORAGES = {"awq_gemm": GemmStorage, "gptq_gemm": GptqStorage, "exl2_gemm": Exl2Storage}
 
 
 class _MatmulWithInputGradient(torch.autograd.Function):
@@ -55,15 +61,17 @@ class QuantLinear(nn.Module):
         dtype: torch.dtype = torch.float16,
     ) -> None:
         super().__init__()
-        if layout not in STORAGES:
-            reject("layout", f"one of {', '.join(STORAGES)}", repr(layout))
+        if layout not in LAYOUTS:
+            reject("layout", f"one of {', '.join(LAYOUTS)}", repr(layout))
         expect_matrix_size(in_features, out_features)
-        self._storage: Storage = STORAGES[layout](in_features, out_features, group_size)
+        record = LAYOUTS[layout]
+        self.layout, self.group_size = layout, record.check_layer(in_features, out_features, group_size)
+        storage = _STORAGES.get(record.op, Storage)
+        self._storage: Storage = storage(layout, in_features, out_features, self.group_size or in_features)
         self.in_features, self.out_features = in_features, out_features
-        self.layout, self.group_size = layout, self._storage.group_size
         self._is_captured = False  # whether a CUDA graph may hold the buffers' addresses
         self._revisions: Counter[str] = Counter()
-        blank = self._storage.blank(device)
+        blank = record.blank(in_features, out_features, group_size, device)
         self._weight_names = tuple(blank)
         for name, tensor in blank.items():
             self.register_buffer(name, tensor)
@@ -82,7 +90,7 @@ class QuantLinear(nn.Module):
         """
         features = linear.in_features, linear.out_features
         layer = cls(*features, False, layout=layout, group_size=group_size, device="meta")
-        tensors = layer._storage.round(linear.weight.detach().T, group_size, bits)
+        tensors = LAYOUTS[layout].round(linear.weight.detach().T, group_size, bits)
         if linear.bias is not None:
             tensors["bias"] = linear.bias.detach().clone()
         layer._adopt(tensors)

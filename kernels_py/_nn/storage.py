@@ -1,53 +1,45 @@
-"""What QuantLinear asks of a layout."""
+"""How QuantLinear hands its buffers to an op."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
-from kernels_py._base.arguments import reject
+from kernels_py._formats import reference
+from kernels_py._formats.registry import INT4_LAYOUTS
 from kernels_py._nn.watched import unwatched, watched
-
-Bits = int | Sequence[int] | None
-GroupSize = int | Mapping[int, int]
+from kernels_py._ops import matmul as _ops
 
 
-class Storage(ABC):
-    """The tensors are the layer's buffers, where torch's tools can see them. This holds the rest."""
+class Storage:
+    """The tensors are the layer's buffers, where torch's tools can see them. This holds the rest.
 
-    # The packed tensors hold whole multiples of these, and can be cut only between them.
-    k_multiple: ClassVar[int] = 1
-    n_multiple: ClassVar[int] = 1
+    It serves a layout whose op is the standard one, and reads a checkpoint's tensors as they are.
+    """
+
     # Buffers that `prepare` derives, which are None until then and are never saved.
     derived_names: tuple[str, ...] = ()
     # Buffers that a derived one may replace. `restored` gives them back.
     replaced_names: tuple[str, ...] = ()
 
-    def __init__(self, k: int, n: int, group_size: int | None) -> None:
-        self.k, self.n, self.group_size = k, n, group_size
+    def __init__(self, layout: str, k: int, n: int, group_size: int) -> None:
+        self.layout, self.k, self.n, self.group_size = layout, k, n, group_size
         # What the derived buffers come from: each one's name, itself, a plain alias and that one's version.
         self._origins: list[tuple[str, torch.Tensor, torch.Tensor, int]] | None = None
 
-    @abstractmethod
-    def blank(self, device: torch.device | str | None) -> dict[str, torch.Tensor]:
-        """A checkpoint's tensors for weights that are all zero."""
-
-    @abstractmethod
-    def round(self, weight: torch.Tensor, group_size: GroupSize, bits: Bits) -> dict[str, torch.Tensor]:
-        """A checkpoint's tensors for the nearest matrix to `weight` [K, N]."""
-
-    @abstractmethod
     def operands(self, layer: Any) -> tuple[torch.Tensor | None, ...]:
         """The tensors that `multiply` and `dense` take."""
+        buffers = layer._buffers  # much quicker than a module's attributes
+        return buffers["qweight"], buffers["scales"], buffers["qzeros"]
 
-    @abstractmethod
     def multiply(self, x: torch.Tensor, *operands: Any) -> torch.Tensor:
         """x [M, K] @ W, in a new tensor."""
+        return _ops.STANDARD[self.layout](x, *operands, self.group_size)
 
-    @abstractmethod
     def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:
         """W [K, N]."""
+        qweight, scales, qzeros = operands
+        slabs = INT4_LAYOUTS[self.layout].slabs(qweight, scales, qzeros, self.group_size)
+        return reference.dequantize(scales.new_empty(self.k, self.n, dtype=dtype), slabs)
 
     def launch_settings(self) -> object:
         """What `multiply` gives the op besides tensors, where that depends on the weights."""
@@ -80,13 +72,13 @@ class Storage(ABC):
                 origins.append((name, buffers[name], alias, alias._version))
         self._origins = origins
 
-    def prepare(self, layer: Any) -> None:  # noqa: B027
+    def prepare(self, layer: Any) -> None:
         """Checks the buffers' contents and derives the others. This may sync."""
 
-    def before_load(self, layer: Any, incoming: dict[str, Any]) -> None:  # noqa: B027
+    def before_load(self, layer: Any, incoming: dict[str, Any]) -> None:
         """Readies the buffers to receive `incoming`, the layer's part of a state dict, and may amend it."""
 
-    def before_assignment(self, layer: Any, name: str) -> None:  # noqa: B027
+    def before_assignment(self, layer: Any, name: str) -> None:
         """One of `replaced_names` is about to get a tensor for good."""
 
     def restored(self, layer: Any) -> dict[str, torch.Tensor]:
@@ -94,17 +86,9 @@ class Storage(ABC):
         return {}
 
 
-def expect_multiple(name: str, value: int, multiple: int) -> None:
-    if value <= 0 or value % multiple != 0:
-        reject(name, "a positive number" if multiple == 1 else f"a positive multiple of {multiple}", value)
+class GemmStorage(Storage):
+    def multiply(self, x: torch.Tensor, *operands: Any) -> torch.Tensor:
+        return _ops.awq_gemm(x, *operands)
 
-
-def expect_four_bits(bits: Bits) -> None:
-    if bits not in (None, 4):
-        reject("bits", "None or 4, in any layout but exl2", bits)
-
-
-def read_group_size(group_size: GroupSize) -> int:
-    if isinstance(group_size, Mapping):
-        reject("group_size", "one number, in any layout but exl2", group_size)
-    return group_size
+    def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:
+        return _ops.awq_dequantize(*operands).to(dtype)

@@ -17,11 +17,12 @@ from kernels_py._base.arguments import (
     expect_width,
     reject,
 )
+from kernels_py._build import manifest
 from kernels_py._formats import awq_gemm as gemm
-from kernels_py._formats import awq_gemv as gemv
-from kernels_py._formats import awq_gemv_fast as gemv_fast
 from kernels_py._formats import exl2, gptq, reference
 from kernels_py._formats.common import Slabs
+from kernels_py._formats.layout import Int4Layout
+from kernels_py._formats.registry import INT4_LAYOUTS
 from kernels_py._ops.define import define
 from kernels_py._runtime.native import extension_of_layout
 from kernels_py._runtime.tuning import advisor
@@ -67,20 +68,16 @@ def _dequantize(dense: Tensor, *packed: Tensor) -> Tensor:
     return reference.dequantize(dense, gemm.slabs(*packed))
 
 
-def _gemv_output(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int) -> Tensor:
-    gemv.check(qweight, scales, qzeros, group_size)
-    _check_x(x, qweight, scales)
-    _check_rows(x, 8 * qweight.shape[1])
-    return x.new_empty(x.shape[0], qweight.shape[0])
+def _define_standard(layout: Int4Layout, group_size_type: str = "int") -> Callable[..., Tensor]:
+    def output(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int) -> Tensor:
+        k, n = layout.check(qweight, scales, qzeros, group_size)
+        _check_x(x, qweight, scales)
+        _check_rows(x, k)
+        return x.new_empty(x.shape[0], n)
 
-
-def _gemv_fast_output(
-    x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int | None
-) -> Tensor:
-    gemv_fast.check(qweight, scales, qzeros, group_size)
-    _check_x(x, qweight, scales)
-    _check_rows(x, qweight.shape[1])
-    return x.new_empty(x.shape[0], scales.shape[1])
+    operands = f"Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, {group_size_type} group_size"
+    schema = f"{layout.op}({operands}) -> Tensor"
+    return define(schema, extension_of_layout[layout.name], output, _multiplying_by(layout.slabs))
 
 
 def _check_gptq(
@@ -105,7 +102,7 @@ def _check_gptq(
 
 def _fill_gptq(_: None, x: Tensor, *arguments: Any) -> None:
     *packed, sources, out = arguments
-    reference.matmul(out, x, gptq.slabs(*packed), sources)
+    reference.matmul(out, x, INT4_LAYOUTS["gptq"].slabs(*packed), sources)
 
 
 def _check_exl2(
@@ -142,18 +139,14 @@ awq_dequantize = define(
     _dequantize_output,
     _dequantize,
 )
-awq_gemv = define(
-    "awq_gemv(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, int group_size) -> Tensor",
-    extension_of_layout["gemv"],
-    _gemv_output,
-    _multiplying_by(gemv.slabs),
-)
-awq_gemv_fast = define(
-    "awq_gemv_fast(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, int? group_size) -> Tensor",
-    extension_of_layout["gemv_fast"],
-    _gemv_fast_output,
-    _multiplying_by(gemv_fast.slabs),
-)
+# By layout, those that take (x, qweight, scales, qzeros, group_size).
+STANDARD = {
+    name: _define_standard(layout)
+    for name, layout in INT4_LAYOUTS.items()
+    if not manifest.LAYOUTS[name].has_own_binding
+}
+awq_gemv = STANDARD["gemv"]
+awq_gemv_fast = STANDARD["gemv_fast"] = _define_standard(INT4_LAYOUTS["gemv_fast"], "int?")
 gptq_gemm = define(
     "gptq_gemm(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, int group_size, Tensor? sources, "
     "Tensor(a!) out) -> ()",

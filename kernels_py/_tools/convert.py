@@ -5,12 +5,11 @@ import signal
 import sys
 from typing import TYPE_CHECKING
 
+from kernels_py._checkpoints.formats import FORMATS
 from kernels_py._tools.harness import options
 
 if TYPE_CHECKING:
     from kernels_py._hf.convert.rewrite import Report
-
-FORMATS = ("awq", "awq_gemv", "awq_gemv_fast", "gptq", "gptq_v2", "compressed-tensors")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,11 +31,12 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     print(f"{describe(report)} Wrote {report.nbytes / 1e6:.0f} MB as {arguments.format} to {folder}")
-    if checkpoint.scheme is None and arguments.format == "gptq":
+    takes_any_zeros = FORMATS[arguments.format].writes_zero_point_0
+    if checkpoint.scheme is None and not takes_any_zeros:
         print(
             "It is rounded symmetrically, which every GPTQ reader takes. --format gptq_v2 is more accurate."
         )
-    elif arguments.format == "gptq" and not report.is_symmetric:
+    elif not takes_any_zeros and not report.is_symmetric:
         print("It keeps the input's zero points. GPTQModel reads those only from --format gptq_v2.")
     return 0
 

@@ -87,8 +87,7 @@ def _layouts(names: Sequence[str], layer: Problem) -> Iterator[Line]:
     yield f"On {layer.device}", f"K = {layer.k}, N = {layer.n}, group size {layer.group_size}"
     for name in dict.fromkeys(names):
         kind = SAMPLES[name]
-        functions = [*kind.functions, "dequantize_weights_cuda"] if name == "gemm" else kind.functions
-        yield from _labelled(name, [", ".join(functions), *_paths(kind, layer)])
+        yield from _labelled(name, [", ".join(kind.functions + kind.other_functions), *_paths(kind, layer)])
 
 
 def _other_functions(layer: Problem) -> Iterator[Line]:
@@ -106,13 +105,13 @@ def _absent(extension: Extension) -> str:
 
 
 def _paths(kind: type[Sample], layer: Problem) -> list[str]:
-    if reason := kind.misfit(layer.k, layer.group_size):
+    if reason := kind.misfit(layer.k, layer.n, layer.group_size):
         return [f"does not hold this layer: {reason}"]
     if layer.device.type != "cuda":
         return [PLAIN]
-    if (extension := extension_of_layout[kind.layout]).module is None:
+    if (extension := extension_of_layout[kind.layout.name]).module is None:
         return [_absent(extension)]  # asking for its plans would compile it
-    if reason := availability.why_unavailable(kind.layout, layer.device):
+    if reason := availability.why_unavailable(kind.layout.name, layer.device):
         return [f"will raise: {reason}"]
     try:
         return [

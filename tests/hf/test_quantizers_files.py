@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from checkpoints import CACHE, assert_same_tensors, read_tensors
 from kernels_py import load_model
-from kernels_py._tools.convert import FORMATS
+from kernels_py._checkpoints.formats import WRITTEN_FORMATS
 from support import BF16, FP16, ROOT
 
 VARIABLE = "AWQ_KERNELS_TEST_CHECKPOINTS"
@@ -75,7 +75,7 @@ def test_from_pretrained_loads_it_too(device, name):
     assert_gives_the_writers_logits(kind.from_pretrained(FOLDER / name, device_map=device), name)
 
 
-@pytest.mark.parametrize("target", FORMATS)
+@pytest.mark.parametrize("target", WRITTEN_FORMATS)
 @pytest.mark.parametrize("name", FOUR_BITS)
 def test_it_converts_into_each_format_that_can_hold_it(tmp_path, cli, device, name, target):
     status, _, error = cli("convert", FOLDER / name, tmp_path, "--format", target, "--device", device)

@@ -14,8 +14,8 @@ import transformers
 
 from checkpoints import CACHE, assert_same_tensors, read_tensors
 from kernels_py import FP8Cache, load_model
+from kernels_py._checkpoints.formats import WRITTEN_FORMATS
 from kernels_py._cli import main
-from kernels_py._tools.convert import FORMATS
 from real_text import perplexity, tokens_for
 from support import BF16, FP16, ROOT, relative_error
 
@@ -104,7 +104,9 @@ def test_autoawqs_checkpoint_agrees_with_its_dequantized_twin(device, dtype, cal
         assert hidden_error < 0.01
 
 
-@pytest.mark.parametrize("format_name", [name for name in FORMATS if name != "gptq"])  # a zero point is 0
+@pytest.mark.parametrize(
+    "format_name", [name for name in WRITTEN_FORMATS if name != "gptq"]
+)  # a zero point is 0
 def test_each_format_that_convert_writes(tmp_path, device, calibrated, dense_perplexity, format_name):
     model = load_model(converted(calibrated, tmp_path, format_name), device=device)
     assert_close(format_name, perplexity(model, calibrated), dense_perplexity(device.type))
@@ -128,7 +130,10 @@ def test_autoawq_reads_what_is_saved_and_converted(tmp_path, calibrated, dense_p
     transformers.AutoTokenizer.from_pretrained(calibrated).save_pretrained(saved)
     assert_same_tensors(read_tensors(saved), read_tensors(calibrated))
     elsewhere = converted(calibrated, tmp_path, "gptq_v2")
-    folders = [saved, *(converted(elsewhere, tmp_path, name) for name in FORMATS if name.startswith("awq"))]
+    folders = [
+        saved,
+        *(converted(elsewhere, tmp_path, name) for name in WRITTEN_FORMATS if name.startswith("awq")),
+    ]
     expected = dense_perplexity("cpu")
     for folder, got in zip(folders, run_autoawq("perplexity", *folders), strict=True):
         assert_close(f"AutoAWQ reading {folder.name}", got, expected)

@@ -13,7 +13,7 @@ import torch
 
 import kernels_py
 from kernels_py._cli import build_parser
-from kernels_py._nn.layouts import STORAGES
+from kernels_py._formats.registry import LAYOUTS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -34,7 +34,7 @@ def python():
         for name in {*getattr(module, "__all__", ()), *filter(_is_public, defined)}:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield from _class(path, value) if inspect.isclass(value) else [path + _signature(value)]
-    for layout in STORAGES:
+    for layout in LAYOUTS:
         for name in kernels_py.QuantLinear(128, 32, layout=layout).state_dict():
             yield f"kernels_py.QuantLinear.{name}: saved buffer of the layout {layout}"
 

@@ -15,17 +15,17 @@ from safetensors.torch import save_file
 import kernels_py
 import packers
 from checkpoints import gptq, write_tensors
+from kernels_py._checkpoints.formats import WRITTEN_FORMATS
 from kernels_py._cli import main
-from kernels_py._nn.layouts import STORAGES
-from kernels_py._tools.convert import FORMATS
+from kernels_py._formats.registry import LAYOUTS
 from support import ROOT
 
 DATA = ROOT / "tests/data"
 GROUP = 32
 LAYER_K, LAYER_N = 128, 32
-LAYERS = [*STORAGES, "gptq-act-order"]
+LAYERS = [*LAYOUTS, "gptq-act-order"]
 # `convert` writes no zero point of 0 into gptq.
-CHECKPOINTS = [name for name in FORMATS if name != "gptq"]
+CHECKPOINTS = [name for name in WRITTEN_FORMATS if name != "gptq"]
 CHECKPOINTS += ["gptq-symmetric", "compressed-tensors-symmetric-sharded", "saved-act-order"]
 
 CONFIG = {

@@ -8,7 +8,7 @@ from attention_calls import CopyKv, attention_of
 from attention_cases import Plain
 from calls import Activation, Align, Experts, Grouped, Norm, Rotary, TopK, uniform_ids
 from kernels_py import QuantLinear
-from kernels_py._nn.layouts import STORAGES
+from kernels_py._formats.registry import LAYOUTS
 from product_calls import product_with
 from support import ERROR_LIMITS, FP16, Layer, assert_same, each_dtype, refused, relative_error
 
@@ -122,7 +122,7 @@ def test_a_handle_is_refused_if_its_padding_passes_the_limit(device):
         layer.make_handle(*layer.packed)
 
 
-@pytest.mark.parametrize("layout", STORAGES)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layer_that_could_never_run_is_refused(layout):
     with refused(f"K: expected at most 2^20, got {DEPTH + 128}"):
         QuantLinear(DEPTH + 128, 32, layout=layout)

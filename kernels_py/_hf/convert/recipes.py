@@ -11,9 +11,9 @@ from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._checkpoints.formats import FORMATS, specs_of
 from kernels_py._checkpoints.layer import StoredLayer, blaming, for_activations
 from kernels_py._formats.act_order import groups_in_order
-from kernels_py._formats.common import unpack_nibbles
-from kernels_py._formats.convert import pack, unpack
-from kernels_py._formats.quantize import MAX_CODE, quantize, quantize_symmetric
+from kernels_py._formats.convert import pack
+from kernels_py._formats.quantize import quantize, quantize_symmetric
+from kernels_py._formats.registry import INT4_LAYOUTS
 from kernels_py._formats.weights import Weights, has_equal_runs, in_layout
 from kernels_py._hf.survey.names import Kind, Place
 from kernels_py._hf.survey.survey import NUMBER, Survey
@@ -34,35 +34,38 @@ class Recipe(NamedTuple):
 
 
 def repacking(checkpoint: Checkpoint, found: Survey, format_name: str) -> dict[str, Recipe]:
-    scheme, layout = checkpoint.scheme, FORMATS[format_name].layout
+    scheme, target = checkpoint.scheme, FORMATS[format_name]
+    layout = INT4_LAYOUTS[target.layout]
     assert scheme is not None
-    if scheme.format == "exl2":
+    if FORMATS[scheme.format].layout not in INT4_LAYOUTS:
         raise ValueError(
             "EXL2's mixed widths and scales fit no 4-bit format; convert the dense model instead"
         )
-    if found.activation_scales and layout == "gptq":
+    if found.activation_scales and not layout.awq_format:
         raise ValueError(f"{next(iter(found.activation_scales))} has activation scales, which only AWQ holds")
 
     def make(layer: StoredLayer, device: torch.device) -> Weights:
         weights = layer.read(layer.fetch(checkpoint.shards))
         weights.tensors.pop("bias", None)
         with blaming(layer.name):
-            if format_name == "compressed-tensors":  # only its readers know bfloat16 scales
+            if target.writes_bfloat16_scales:
                 weights = for_activations(weights, torch.bfloat16)
             else:
                 weights = _with_float16_scales(weights)
-            return in_layout(weights.copied_to(device), layout)
+            return in_layout(weights.copied_to(device), layout.name)
 
     recipes = {}
     for layer in found.layers():
         rule, weights = layer.rule, layer.read(layer.fetch(checkpoint.shards))
         is_regular = has_equal_runs(weights) and weights.k % rule.group_size == 0
         with blaming(layer.name):
-            if not is_regular and not format_name.startswith("gptq"):
+            if not is_regular and not target.writes_act_order:
                 raise ValueError("it has act-order or a short last group, which only gptq and gptq_v2 hold")
             specs_of(format_name, weights.k, weights.n, weights.group_size)
-            zeros = _zero_points(weights) if layout == "gptq" else None
-            if format_name == "gptq" and zeros is not None and not zeros.all():
+            source = INT4_LAYOUTS[weights.layout]
+            # An AWQ config says nothing of them.
+            zeros = None if layout.awq_format else source.zero_points(weights.tensors, weights.group_size)
+            if not target.writes_zero_point_0 and zeros is not None and not zeros.all():
                 raise ValueError("it has a zero point of 0, which readers of gptq differ on; use gptq_v2")
         codes = FORMATS[layer.format].codes
         names = [codes, *(name for name in layer.entries if name not in (codes, "bias"))]
@@ -89,14 +92,6 @@ def _with_float16_scales(weights: Weights) -> Weights:
     raise ValueError("its scales do not fit float16; only compressed-tensors holds them in bfloat16")
 
 
-def _zero_points(weights: Weights) -> torch.Tensor:
-    """In any order. Only the padded layouts need their codes read for it."""
-    if weights.layout in ("gemm", "gptq"):
-        return (unpack_nibbles(weights.tensors["qzeros"]) + (weights.layout == "gptq")) & MAX_CODE
-    packed = (weights.tensors[name] for name in ("qweight", "scales", "qzeros"))
-    return unpack(*packed, layout=weights.layout, group_size=weights.group_size).zeros
-
-
 def rounding(
     model: Any, checkpoint: Checkpoint, found: Survey, format_name: str, group_size: int | None
 ) -> tuple[dict[str, Recipe], dict[str, str]]:
@@ -107,10 +102,9 @@ def rounding(
     }
     size = min(trials, key=lambda size: len(trials[size]))
     refused |= trials[size]
-    layout, names = FORMATS[format_name].layout, [name for name in places if name not in refused]
-    # Readers of gptq differ on a zero point of 0, and transformers has no place for experts' zero points.
+    target, names = FORMATS[format_name], [name for name in places if name not in refused]
     has_experts = any(places[name].expert for name in names)
-    is_symmetric = format_name == "gptq" or (format_name == "compressed-tensors" and has_experts)
+    is_symmetric = not target.writes_zero_point_0 or (has_experts and not target.writes_experts_zero_points)
     round_ = quantize_symmetric if is_symmetric else quantize
 
     def make(name: str, device: torch.device) -> Weights:
@@ -118,17 +112,15 @@ def rounding(
         weight = checkpoint.shards.read(f"{name}.weight").to(device)
         weight = weight if type(found.names.modules[places[name].path]) is Conv1D else weight.T
         # compressed-tensors casts scales to the model's dtype as it loads.
-        keeps_dtype = format_name == "compressed-tensors" and weight.dtype == torch.bfloat16
+        keeps_dtype = target.writes_bfloat16_scales and weight.dtype == torch.bfloat16
         with blaming(name):
             values = round_(weight, size, scale_dtype=torch.bfloat16 if keeps_dtype else torch.float16)
             if values.scales.dtype == torch.float16 and values.scales.max() < _FINEST_SCALE and weight.any():
                 raise ValueError(
                     "its weights are too small for float16 scales; compressed-tensors has bfloat16 ones"
                 )
-            tensors, rows = pack(*values, layout=layout)._asdict(), k // len(values.scales)
-        if layout == "gptq":
-            tensors["g_idx"] = groups_in_order(k, rows, device)
-        return Weights(layout, k, n, rows, tensors)
+            packed, rows = pack(*values, layout=target.layout), k // len(values.scales)
+        return Weights(target.layout, k, n, rows, INT4_LAYOUTS[target.layout].named(packed, k, rows))
 
     return {
         name: Recipe([f"{name}.weight"], size, partial(make, name), is_symmetric) for name in names

@@ -58,7 +58,7 @@ def rewrite(
 
     for path in found.concatenated:
         raise ValueError(f"{path} is stored in parts, which other readers of {format_name} would not find")
-    if format_name == "compressed-tensors" and any(type(each) is Conv1D for each in model.modules()):
+    if not FORMATS[format_name].writes_conv1d and any(type(each) is Conv1D for each in model.modules()):
         raise ValueError("compressed-tensors cannot pack Conv1D layers; it would fill them at random")
 
     contents = _contents(model, checkpoint, found, recipes)

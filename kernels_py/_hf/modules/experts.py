@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from kernels_py._base.gradients import needs_gradient
 from kernels_py._checkpoints.layer import StoredLayer, blaming
+from kernels_py._formats.registry import LAYOUTS
 from kernels_py._formats.weights import Weights, has_equal_runs, in_layout, join_columns, take_columns
 from kernels_py._hf.modules.blocks import gated, is_silu
 from kernels_py._hf.modules.packed import Held, Origin, PackedModule, Split
@@ -243,7 +244,6 @@ def _fits(weights: Weights, place: Weights) -> bool:
 
 
 def _can_stack(weights: Sequence[Weights], per_expert: int) -> bool:
-    """The GEMV layouts' padding and offsets might not come back from GEMM's bit for bit."""
     kinds = {
         (
             index % per_expert == per_expert - 1,
@@ -253,5 +253,5 @@ def _can_stack(weights: Sequence[Weights], per_expert: int) -> bool:
         for index, each in enumerate(weights)
     }
     return len(kinds) == 2 and all(
-        each.layout in ("gemm", "gptq") and has_equal_runs(each) for each in weights
+        LAYOUTS[each.layout].survives_repacking and has_equal_runs(each) for each in weights
     )

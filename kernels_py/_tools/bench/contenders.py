@@ -10,6 +10,7 @@ from kernels_py._base.arguments import FLOAT_DTYPES
 from kernels_py._runtime.plans import Override
 from kernels_py._tools.harness.samples import SAMPLES, Gemm, Matmul, Sample, Weights
 
+BASE_LAYOUT = Gemm.layout.name  # which peers and the other layouts are compared with
 Bind = Callable[..., Matmul]  # takes a copy of the weights
 
 
@@ -49,7 +50,7 @@ def label(layout: str, dtype: torch.dtype) -> str:
 def ours(layout: str, dtype: torch.dtype) -> dict[str, Contender]:
     """The GEMM layout runs in every pair of dtypes, and the others in `dtype` with fp16 scales."""
     prepare = functools.partial(_ours, SAMPLES[layout], torch.float16)
-    if layout != "gemm":
+    if layout != BASE_LAYOUT:
         return {label(layout, dtype): Contender(prepare, dtype)}
     all_bf16 = Contender(functools.partial(_ours, Gemm, torch.bfloat16), torch.bfloat16)
     mixed = {label(layout, each): Contender(prepare, each) for each in FLOAT_DTYPES}
@@ -66,7 +67,7 @@ def _cublas(layer: Layer) -> Prepared:
     return Prepared([layer.dense.T.half().contiguous()], lambda w: lambda x: torch.nn.functional.linear(x, w))
 
 
-OURS = label("gemm", torch.float16)
+OURS = label(BASE_LAYOUT, torch.float16)
 OURS_AS_AMPERE = f"{OURS} as Ampere"
 CUBLAS = "fp16 cuBLAS"
 BASELINE = {CUBLAS: Contender(_cublas)}

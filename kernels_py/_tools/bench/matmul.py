@@ -12,6 +12,7 @@ import torch
 from kernels_py._base.arguments import resolve_group_size
 from kernels_py._tools.bench import chart, measure, summary
 from kernels_py._tools.bench.contenders import (
+    BASE_LAYOUT,
     BASELINE,
     OURS_AS_AMPERE,
     Contender,
@@ -32,7 +33,7 @@ ROWS = [1, 4, 16, 32, 64, 128, 256, 1024, 4096]
 def prepare(arguments: argparse.Namespace) -> Callable[[torch.device], None]:
     layers = [(k, n, resolve_group_size(arguments.group_size, k)) for k, n in arguments.shapes]
     others, dtype = BASELINE | _peers(arguments.peers), options.DTYPES[arguments.dtype]
-    if (arguments.as_ampere or arguments.chart) and "gemm" not in arguments.layouts:
+    if (arguments.as_ampere or arguments.chart) and BASE_LAYOUT not in arguments.layouts:
         raise ValueError("--as-ampere and --chart show the gemm layout, which --layouts leaves out")
     if arguments.as_ampere:
         if arguments.main_loop == "wgmma":
@@ -58,17 +59,17 @@ def _report(
     for k, n, group_size in layers:
         layer = Layer(k, n, group_size, rows, device)
         tables.append(_report_layer(layer, _ours(layouts, dtype, layer) | others))
-        if "gemm" in layouts:
+        if BASE_LAYOUT in layouts:
             _report_dequantize_and_host(layer)
     total, shapes = add_tables(tables), [(k, n) for k, n, _ in layers]
     floor = summary.floor(tables, shapes, rows)
     if len(tables) > 1:
         print_table("sum of all shapes", _columns(rows), {**floor, **total})
-    if "gemm" not in layouts:
+    if BASE_LAYOUT not in layouts:
         return
     print_table("ratios of time", _columns(rows, digits=3), summary.comparisons(tables))
-    if other_layouts := [label(layout, dtype) for layout in layouts if layout != "gemm"]:
-        base = label("gemm", dtype)
+    if other_layouts := [label(layout, dtype) for layout in layouts if layout != BASE_LAYOUT]:
+        base = label(BASE_LAYOUT, dtype)
         print_table(f"ratio to {base}", _columns(rows, digits=3), ratios(total, other_layouts, base))
     if chart_path:
         chart.write(chart_path, torch.cuda.get_device_name(device), layers, rows, total, floor)
@@ -83,8 +84,8 @@ def _ours(layouts: Sequence[str], dtype: torch.dtype, layer: Layer) -> dict[str,
     contenders: dict[str, Contender | None] = {}
     for name in layouts:
         kind = SAMPLES[name]
-        reason = kind.misfit(layer.k, layer.group_size) or availability.why_unavailable(
-            kind.layout, layer.device
+        reason = kind.misfit(layer.k, layer.n, layer.group_size) or availability.why_unavailable(
+            kind.layout.name, layer.device
         )
         if reason:
             print(f"{name} was not run on {layer.k}x{layer.n}: {reason}", file=sys.stderr)

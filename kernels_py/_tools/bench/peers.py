@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 
 from kernels_py._tools.bench.contenders import Contender, Layer, Prepared
-from kernels_py._tools.harness.samples import COLUMN_OF_NIBBLE, Matmul
+from kernels_py._tools.harness.samples import Matmul
 
+COLUMN_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 MARLIN_VARIABLE = "AWQ_KERNELS_BENCH_MARLIN"
 MACHETE_VARIABLE = "AWQ_KERNELS_BENCH_MACHETE"
 UINT4 = 4 << 8 | 1 << 50  # gptqmodel's id for unsigned 4-bit codes without a bias

@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     passed = True
     for name, kind in matmul.KINDS.items():
-        if reason := availability.why_unavailable(kind.layout, device):
+        if reason := availability.why_unavailable(kind.layout.name, device):
             print(f"note  {name} was not run: {reason}")
         else:
             passed &= _report_cases(matmul.cases(name, kind, device))

@@ -1,12 +1,9 @@
-"""Random matrices in every layout, and the public functions that multiply by them.
-
-They are packed here, apart from kernels_py.pack on purpose, so that the two cannot share a mistake.
-"""
+"""Random matrices in every layout, and the functions that clients multiply them with."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -14,14 +11,18 @@ import awq_ext
 import awq_v2_ext
 import exl_ext
 import exlv2_ext
+from kernels_py._formats.awq_gemv_fast import is_group_size
+from kernels_py._formats.common import pack_nibbles
 from kernels_py._formats.exl2 import MAX_ROWS as MOST_EXL2_ROWS
+from kernels_py._formats.layout import Layout
+from kernels_py._formats.registry import INT4_LAYOUTS, LAYOUTS
+from kernels_py._ops.matmul import STANDARD
 from kernels_py._runtime.plans import Problem
 from kernels_py.compat._handles import EXLV2
 
 Matmul = Callable[[torch.Tensor], torch.Tensor]
 
 ABSENT = torch.empty(1, 1, device="meta")
-COLUMN_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 
 
 class Weights:
@@ -46,21 +47,11 @@ class Weights:
         return centred.mul_(scales[:, None]).view(self.k, self.n)
 
 
-def _words(nibbles: torch.Tensor, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-    """Along the last axis, lowest nibble first."""
-    return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).flatten().view(dtype).view(*nibbles.shape[:-1], -1)
-
-
 def _bit_streams(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Down each column. Eight codes fill `bits` bytes."""
     eights = functools.reduce(torch.bitwise_or, (codes.T[:, i::8].long() << bits * i for i in range(8)))
     stream = eights.flatten().view(torch.uint8).view(-1, 8)[:, :bits]
     return stream.contiguous().flatten().view(torch.int32).view(codes.shape[1], -1).T
-
-
-def _pad_groups(values: torch.Tensor, group_size: int) -> torch.Tensor:
-    multiple = {32: 32, 64: 16}.get(group_size, 8)
-    return torch.nn.functional.pad(values, (0, 0, 0, -len(values) % multiple))
 
 
 def _into_new_output(fill: Callable[[torch.Tensor, torch.Tensor], None], n: int) -> Matmul:
@@ -75,25 +66,33 @@ def _into_new_output(fill: Callable[[torch.Tensor, torch.Tensor], None], n: int)
 class Sample:
     """`tensors` hold the matrix `dense` [K, N], in the order that the layout's functions take them."""
 
-    layout: str
+    layout: Layout
     functions: tuple[str, ...]
     few_rows = math.inf  # clients call the second function above this
+    other_functions: tuple[str, ...] = ()  # which read the tensors, but multiply nothing
 
     def __init__(self, weights: Weights, scale_dtype: torch.dtype = torch.float16) -> None:
         self.weights, self.dense = weights, weights.dense
         self.tensors = [tensor.contiguous() for tensor in self.pack(weights, weights.scales.to(scale_dtype))]
 
-    @staticmethod
-    def misfit(k: int, group_size: int) -> str | None:
+    @classmethod
+    def misfit(cls, k: int, n: int, group_size: int) -> str | None:
         """Why the layout cannot hold such a matrix, given that 8 divides N and the group size divides K."""
-        return "K is not a multiple of 8" if k % 8 != 0 else None
+        if k % cls.layout.k_multiple != 0:
+            return f"K is not a multiple of {cls.layout.k_multiple}"
+        try:
+            cls.layout.check_layer(k, n, group_size)
+        except ValueError as error:
+            return str(error)
+        return None
 
-    def pack(self, weights: Weights, scales: torch.Tensor) -> list[torch.Tensor]:
-        raise NotImplementedError
+    def pack(self, weights: Weights, scales: torch.Tensor) -> Sequence[torch.Tensor]:
+        return INT4_LAYOUTS[self.layout.name].pack(weights.codes, scales, weights.zeros)
 
     def bind(self, function: str, *tensors: torch.Tensor) -> Matmul:
         """One of `functions`, on copies of `self.tensors`."""
-        raise NotImplementedError
+        op, size = STANDARD[self.layout.name], self.weights.group_size
+        return lambda x: op(x, *tensors, size)
 
     def bind_as_a_client(self, *tensors: torch.Tensor) -> Matmul:
         first = self.bind(self.functions[0], *tensors)
@@ -103,23 +102,13 @@ class Sample:
     @classmethod
     def problem(cls, layer: Problem) -> Problem:
         """What the planner is asked when this layout holds `layer`."""
-        return layer._replace(layout=cls.layout)
+        return layer._replace(layout=cls.layout.name)
 
 
 class Gemm(Sample):
-    layout = "gemm"
+    layout = LAYOUTS["gemm"]
     functions = ("gemm_forward_cuda",)
-
-    @staticmethod
-    def misfit(k: int, group_size: int) -> str | None:
-        return None
-
-    def pack(self, weights: Weights, scales: torch.Tensor) -> list[torch.Tensor]:
-        qweight, qzeros = (
-            _words(values.unflatten(1, (-1, 8))[..., COLUMN_OF_NIBBLE].flatten(1))
-            for values in (weights.codes, weights.zeros)
-        )
-        return [qweight, scales, qzeros]
+    other_functions = ("dequantize_weights_cuda",)
 
     def bind(self, function: str, *tensors: torch.Tensor) -> Matmul:
         qweight, scales, qzeros = tensors
@@ -127,13 +116,9 @@ class Gemm(Sample):
 
 
 class Gemv(Sample):
-    layout = "gemv"
+    layout = LAYOUTS["gemv"]
     functions = ("gemv_forward_cuda", "gemmv2_forward_cuda")
     few_rows = 8
-
-    def pack(self, weights: Weights, scales: torch.Tensor) -> list[torch.Tensor]:
-        scales, zeros = (_pad_groups(values, weights.group_size).T for values in (scales, weights.zeros))
-        return [_words(weights.codes.T), scales, _words(zeros)]
 
     def bind(self, function: str, *tensors: torch.Tensor) -> Matmul:
         (qweight, scales, qzeros), size = tensors, self.weights.group_size
@@ -143,21 +128,15 @@ class Gemv(Sample):
 
 
 class GemvFast(Sample):
-    layout = "gemv_fast"
+    layout = LAYOUTS["gemv_fast"]
     functions = ("gemv_forward_cuda_decode", "gemm_forward_cuda_prefill")
     few_rows = 7
 
-    @staticmethod
-    def misfit(k: int, group_size: int) -> str | None:
-        if group_size < 128 and group_size not in (32, 64):
+    @classmethod
+    def misfit(cls, k: int, n: int, group_size: int) -> str | None:
+        if not is_group_size(group_size):
             return "prefill needs a group size of 32, 64, or 128 or more"
-        return "K is not a multiple of 64" if k % 64 != 0 else None
-
-    def pack(self, weights: Weights, scales: torch.Tensor) -> list[torch.Tensor]:
-        # The axes are n / 4, n % 4, k / 64, k % 64 / 32, k % 32 / 8 (the nibble) and k % 8.
-        tiles = weights.codes.T.reshape(weights.n // 4, 4, -1, 2, 4, 8).permute(0, 2, 1, 3, 5, 4)
-        padded = (_pad_groups(values, weights.group_size) for values in (scales, -scales * weights.zeros))
-        return [_words(tiles.flatten(1), torch.int16), *padded]
+        return super().misfit(k, n, group_size)
 
     def bind(self, function: str, *tensors: torch.Tensor) -> Matmul:
         (qweight, scales, qzeros), w = tensors, self.weights
@@ -169,14 +148,15 @@ class GemvFast(Sample):
 
 
 class Gptq(Sample):
-    layout = "gptq"
+    layout = LAYOUTS["gptq"]
     functions = ("q4_matmul", "gemm_half_q_half")
 
     def pack(self, weights: Weights, scales: torch.Tensor) -> list[torch.Tensor]:
         # With g_idx, which most checkpoints have: the shapes alone do not decide every group size.
         rows = self.rows()
         g_idx = (rows // weights.group_size).int()
-        return [_words(weights.codes[rows].T).T, _words((weights.zeros + 15) % 16), scales, g_idx]
+        qweight, scales, qzeros = INT4_LAYOUTS["gptq"].pack(weights.codes[rows], scales, weights.zeros)
+        return [qweight, qzeros, scales, g_idx]
 
     def rows(self) -> torch.Tensor:
         return torch.arange(self.weights.k, device=self.weights.device)
@@ -202,12 +182,12 @@ class GptqActOrder(Gptq):
 class Exl2(Sample):
     """Each of `widths` takes an equal share of the groups. Every weight is exact in 16 bits."""
 
-    layout = "exl2"
+    layout = LAYOUTS["exl2"]
     functions = ("gemm_half_q_half",)
     widths: tuple[int, ...] = (5, 4, 4, 3)
 
-    @staticmethod
-    def misfit(k: int, group_size: int) -> str | None:
+    @classmethod
+    def misfit(cls, k: int, n: int, group_size: int) -> str | None:
         if k > MOST_EXL2_ROWS:
             return f"K is above {MOST_EXL2_ROWS}"
         return "the group size is not a multiple of 32" if group_size % 32 != 0 else None
@@ -228,7 +208,7 @@ class Exl2(Sample):
         )
         self.dense = stored[perm.argsort()]
         indices = perm.short(), perm.argsort().short()
-        return [q_weight, *indices, _words(roots - 1), scale_max.to(scales.dtype), q_groups.short()]
+        return [q_weight, *indices, pack_nibbles(roots - 1), scale_max.to(scales.dtype), q_groups.short()]
 
     def _handle(self, *tensors: torch.Tensor) -> int:
         q_weight, perm, invperm, q_scale, scale_max, q_groups = tensors
@@ -248,11 +228,16 @@ class Exl2(Sample):
         return problem._replace(device=layer.device, n=layer.n)
 
 
-SAMPLES: dict[str, type[Sample]] = {
-    "gemm": Gemm,
-    "gemv": Gemv,
-    "gemv_fast": GemvFast,
-    "gptq": Gptq,
-    "gptq_act_order": GptqActOrder,
-    "exl2": Exl2,
-}
+def _samples() -> Iterator[tuple[str, type[Sample]]]:
+    """A layout that none of the five modules has a function for runs through its op."""
+    in_modules = {kind.layout: kind for kind in (Gemm, Gemv, GemvFast, Gptq, Exl2)}
+    for name, layout in LAYOUTS.items():
+        yield (
+            name,
+            in_modules.get(layout) or type(name, (Sample,), {"layout": layout, "functions": (layout.op,)}),
+        )
+        if layout is Gptq.layout:
+            yield "gptq_act_order", GptqActOrder
+
+
+SAMPLES = dict(_samples())

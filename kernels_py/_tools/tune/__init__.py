@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     if device.type != "cuda":
         raise ValueError("tuning needs a CUDA GPU; `awq-kernels info` says what torch sees")
     for job in jobs:
-        if reason := availability.why_unavailable(SAMPLES[job.layout].layout, device):
+        if reason := availability.why_unavailable(SAMPLES[job.layout].layout.name, device):
             raise ValueError(f"cannot tune {job.layout}: {reason}")
     print(f"Tuning for {wanted.dtype} on {options.describe_device(device)}", flush=True)
     with torch.cuda.device(device):
@@ -71,15 +71,16 @@ def jobs_for(wanted: Model, arguments: argparse.Namespace) -> Iterator[Job]:
                 raise ValueError(f"cannot tune {layout} {shape}: {reason}")
             print(f"Leaving out {layout} {shape}: {reason}.", file=sys.stderr)
             continue
-        for bits in arguments.exl2_bits if layout == "exl2" else [4]:
+        widths = SAMPLES[layout].layout.widths
+        for bits in arguments.exl2_bits if len(widths) > 1 else widths:
             yield Job(layout, shape, resolve_group_size(wanted.group_size, shape.k), dtype, scale_dtype, bits)
 
 
 def _misfit(layout: str, shape: Shape, group_size: int) -> str | None:
-    if shape.experts and layout != "gemm":
+    if shape.experts and not SAMPLES[layout].layout.has_grouped_op:
         return "the grouped product needs the gemm layout"
     if shape.n % 8 != 0:
         return "N is not a multiple of 8"
     if shape.k % group_size != 0:
         return f"K is not a multiple of the group size, {group_size}"
-    return SAMPLES[layout].misfit(shape.k, resolve_group_size(group_size, shape.k))
+    return SAMPLES[layout].misfit(shape.k, shape.n, resolve_group_size(group_size, shape.k))

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from kernels_py._checkpoints.formats import FORMATS
+from kernels_py._formats.registry import LAYOUTS
 from kernels_py._hf.survey.siblings import SIBLINGS
 from kernels_py._tools.harness.options import need_transformers
 from kernels_py._tools.tune.dense import DenseShape
@@ -72,11 +74,9 @@ def read(name: str) -> Model:
 
 def _quantized_as(scheme: "Scheme", layers: Iterable[str]) -> Model:
     """With the layout and the group size of most layers."""
-    from kernels_py._checkpoints.formats import FORMATS
-
     layout = FORMATS[scheme.format].layout
     rules = Counter(rule for layer in layers if (rule := scheme.rules.find([layer])))
-    if layout == "exl2" or not rules:  # EXL2's config states no group size
+    if len(LAYOUTS[layout].widths) > 1 or not rules:  # EXL2's config states no group size
         return Model(layout=layout)
     usual = max(rules, key=rules.__getitem__)
     return Model(layout="gptq_act_order" if usual.needs_order else layout, group_size=usual.group_size)

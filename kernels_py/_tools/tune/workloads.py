@@ -31,7 +31,8 @@ class Job(NamedTuple):
     bits: int = 4
 
     def __str__(self) -> str:
-        return f"{self.layout}{f' {self.bits}-bit' if self.layout == 'exl2' else ''} {self.shape}"
+        bits = f" {self.bits}-bit" * (len(SAMPLES[self.layout].layout.widths) > 1)
+        return f"{self.layout}{bits} {self.shape}"
 
 
 class Trial(NamedTuple):
