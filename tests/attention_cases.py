@@ -326,15 +326,17 @@ class Ring(Case):
         steps = self.steps()
         keys, values = torch.cat(self.k_cache.detach().unbind(2), -1), self.v_cache.detach()
         active = (steps >= 0).nonzero()[:, 0]
-        slots = steps[active] % self.room
+        ring_rows = steps[active] % self.room
         # fp32 sines and products, on a float64 angle that is off by a few units in its last place.
         turn_error = 2.0**-20 + max([0, *steps.tolist()]) * 2.0**-50
         new_keys, moduli = (t[active] for t in rotated(self.k, steps, *self.rotary))
         bound = ROUNDOFF[self.dtype] * new_keys.abs() + turn_error * moduli + FP16_UNDERFLOW
-        assert_within(keys[active, :, slots], new_keys, bound * (moduli > 0), f"{context}: the stored key")
-        assert same_bits(values[active, :, slots], self.v[active]), f"{context}: the stored value"
-        before["k_cache"][active, :, :, slots] = self.k_cache.detach()[active, :, :, slots]
-        before["v_cache"][active, :, slots] = values[active, :, slots]
+        assert_within(
+            keys[active, :, ring_rows], new_keys, bound * (moduli > 0), f"{context}: the stored key"
+        )
+        assert same_bits(values[active, :, ring_rows], self.v[active]), f"{context}: the stored value"
+        before["k_cache"][active, :, :, ring_rows] = self.k_cache.detach()[active, :, :, ring_rows]
+        before["v_cache"][active, :, ring_rows] = values[active, :, ring_rows]
 
         q, _ = rotated(self.q, steps, *self.rotary)
         ages, counts = self.ages(), self.counts()

@@ -376,7 +376,7 @@ class Grouped(Call):
                 named[slot].add(owners[position // 16])
         return named
 
-    def products(self, x, topk_weights, mul_weights, **routing):
+    def exact_gemm(self, x, topk_weights, mul_weights, **routing):
         """y in float64, the sum of its terms' magnitudes, and which rows have one expert at most."""
         rows = x.double().expand(*topk_weights.shape, -1).flatten(0, 1)
         y, magnitude = rows.new_zeros(2, len(rows), self.experts.n)
@@ -399,7 +399,7 @@ class Grouped(Call):
     def check(self, results, **arguments):
         [y], dtype = results, arguments["x"].dtype
         assert (y.shape, y.dtype) == ((*arguments["topk_weights"].shape, self.experts.n), dtype)
-        exact, magnitude, is_defined = self.products(**arguments)
+        exact, magnitude, is_defined = self.exact_gemm(**arguments)
         got, exact = y.flatten(0, 1)[is_defined], exact[is_defined]
         if self.experts.exact:
             torch.testing.assert_close(got, exact.to(dtype), rtol=0, atol=0, equal_nan=True)
@@ -408,7 +408,7 @@ class Grouped(Call):
             assert_rounded_once(got, exact, share * magnitude[is_defined])
 
 
-class Mixture:
+class Moe:
     """A norm and an MLP of 8 experts, two to a token, in the order that AutoAWQ calls the functions."""
 
     def __init__(self, device):
@@ -448,12 +448,12 @@ class Mixture:
 
     @staticmethod
     def _check_product(got, rows, experts, ids):
-        def product(rows, dense):
+        def matmul(rows, dense):
             return sum((ids == expert)[..., None] * (rows @ dense[expert]) for expert in range(experts.count))
 
         # The weights are exact, and each fp32 operation may truncate.
-        slack = (experts.k + 1) * 2 * ROUNDING * product(rows.abs(), experts.dense.abs())
-        assert_rounded_once(got, product(rows, experts.dense), slack)
+        slack = (experts.k + 1) * 2 * ROUNDING * matmul(rows.abs(), experts.dense.abs())
+        assert_rounded_once(got, matmul(rows, experts.dense), slack)
 
 
 # device -> a small call

@@ -21,7 +21,7 @@ CACHE = (
 SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = SHAPE | {"intermediate_size": 256, "num_key_value_heads": 2}
 # With one block, a near tie in the router changes no other token's logits.
-MIXTURE = LLAMA | {"num_hidden_layers": 1, "num_experts_per_tok": 2, "intermediate_size": 128}
+MOE = LLAMA | {"num_hidden_layers": 1, "num_experts_per_tok": 2, "intermediate_size": 128}
 MODELS = {
     "llama": LLAMA,
     "qwen2": LLAMA | {"tie_word_embeddings": True},  # and biases
@@ -33,9 +33,9 @@ MODELS = {
     "gpt_neox": SHAPE | {"intermediate_size": 256},
     "falcon": SHAPE,
     "bloom": SHAPE,
-    "mixtral": MIXTURE | {"num_local_experts": 4},
-    "qwen3_moe": MIXTURE | {"num_experts": 4, "moe_intermediate_size": 128},
-    "qwen2_moe": MIXTURE
+    "mixtral": MOE | {"num_local_experts": 4},
+    "qwen3_moe": MOE | {"num_experts": 4, "moe_intermediate_size": 128},
+    "qwen2_moe": MOE
     | {"num_experts": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 128},
 }
 SCALED_ACTIVATIONS = {"dense_4h_to_h": {"gpt_neox": "act", "falcon": "act", "bloom": "gelu_impl"}}

@@ -10,12 +10,12 @@ from hypothesis import settings
 # Before the package is imported: the tests run what is installed.
 os.environ["AWQ_KERNELS_COMPILE"] = "0"
 
-from fake_card import FakeCard
+from fake_gpu import FakeGpu
 from kernels_py._cli import main
 from kernels_py._runtime.tuning import advisor, table
 from support import NO_GPU_REASON, SMOLLM2, skip_unless_it_can_run
 
-pytest.register_assert_rewrite("allocations", "attention_calls", "calls", "product_calls")
+pytest.register_assert_rewrite("allocations", "attention_calls", "calls", "matmul_calls")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=NO_GPU_REASON))
         elif item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
-            item.add_marker(pytest.mark.skip(reason="needs the card to itself: run `-m alone` without -n"))
+            item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run `-m alone` without -n"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -69,10 +69,10 @@ def table_path(tmp_path):
 
 
 @pytest.fixture
-def card(table_path):
-    with pytest.MonkeyPatch.context() as patch, FakeCard(patch) as card:
+def gpu(table_path):
+    with pytest.MonkeyPatch.context() as patch, FakeGpu(patch) as gpu:
         advisor.install()
-        yield card
+        yield gpu
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -81,9 +81,9 @@ def device(request):
 
 
 @pytest.fixture
-def roomy_card(tmp_path_factory):
-    """Parallel workers share the card, so they take turns here."""
-    with (tmp_path_factory.getbasetemp().parent / "roomy_card.lock").open("w") as lock:
+def roomy_gpu(tmp_path_factory):
+    """Parallel workers share the GPU, so they take turns here."""
+    with (tmp_path_factory.getbasetemp().parent / "roomy_gpu.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < 24 << 30:

@@ -58,7 +58,7 @@ each_route = pytest.mark.parametrize("route", [pytest.param(Route("cpu", Overrid
 
 
 def can_run(layout, device="cuda"):
-    """A 7.5 card, or a build for one alone, cannot have awq_v2_ext."""
+    """A 7.5 GPU, or a build for one alone, cannot have awq_v2_ext."""
     if layout != "gemv_fast" or torch.device(device).type != "cuda":
         return True
     return extension_of_layout[layout].is_built and torch.cuda.get_device_capability() >= (8, 0)
@@ -66,13 +66,13 @@ def can_run(layout, device="cuda"):
 
 def skip_unless_it_can_run(layout, device="cuda"):
     if not can_run(layout, device):
-        pytest.skip("awq_v2_ext needs a card and code of compute capability 8.0 or later")
+        pytest.skip("awq_v2_ext needs a GPU and code of compute capability 8.0 or later")
 
 
 class Layer:
     """Random weights in the AWQ GEMM layout; kinds.py has the others.
 
-    With `exact`, scales are powers of two, so that products with `small_integers` sum without rounding in
+    With `exact`, scales are powers of two, so that matmuls with `small_integers` sum without rounding in
     fp32 and any order of summation gives the same bits.
     """
 
@@ -179,14 +179,14 @@ def spread_past_2_to_the_31(tensor):
     return tensor.new_empty_strided(tensor.shape, (stride, *tensor.stride()[1:])).copy_(tensor)
 
 
-def poison_next_output(m, n, device, planes=1):
+def poison_next_output(m, n, device, partials=1):
     """torch's allocator hands the freed blocks to the next requests of their sizes.
 
-    In a workspace of `planes`, an earlier plan's partial sums could otherwise stand in for missing ones.
+    In a workspace of `partials`, an earlier plan's split-K partials could stand in for missing ones.
     """
     output = torch.full((m, n), -1, dtype=torch.int16, device=device)
-    if planes > 1:
-        output.new_full((planes, m, n), -1, dtype=torch.int32)
+    if partials > 1:
+        output.new_full((partials, m, n), -1, dtype=torch.int32)
 
 
 @contextlib.contextmanager

@@ -4,16 +4,9 @@ from types import MappingProxyType
 
 from torch import Tensor
 
-from kernels_py._base.arguments import (
-    reject,
-)
+from kernels_py._base.arguments import reject
 from kernels_py._formats import padded_groups
-from kernels_py._formats.common import (
-    Packed,
-    pack_nibbles,
-    unpack_nibbles,
-    words_of,
-)
+from kernels_py._formats.common import Packed, pack_nibbles, unpack_nibbles, words_of
 from kernels_py._formats.layout import Int4Layout, Shapes
 from kernels_py._formats.quantize import Quantized
 

@@ -5,19 +5,9 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from kernels_py._base.arguments import (
-    name_of,
-    reject,
-)
+from kernels_py._base.arguments import name_of, reject
 from kernels_py._formats import padded_groups
-from kernels_py._formats.common import (
-    Packed,
-    Slabs,
-    pack_nibbles,
-    slab_slices,
-    unpack_nibbles,
-    words_of,
-)
+from kernels_py._formats.common import Packed, Slabs, pack_nibbles, slab_slices, unpack_nibbles, words_of
 from kernels_py._formats.layout import Int4Layout, Shapes
 from kernels_py._formats.quantize import MAX_CODE, Quantized
 

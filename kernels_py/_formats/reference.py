@@ -1,4 +1,4 @@
-"""Any layout's product in plain PyTorch, for every device but CUDA. Arguments have been checked."""
+"""Any layout's matmul in plain PyTorch, for every device but CUDA. Arguments have been checked."""
 
 import torch
 

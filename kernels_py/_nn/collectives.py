@@ -9,13 +9,13 @@ from torch import Tensor
 from kernels_py._base.gradients import needs_gradient
 
 
-class Team(NamedTuple):
+class ProcessGroup(NamedTuple):
     group: "dist.ProcessGroup | None"
     rank: int
     size: int
 
     @classmethod
-    def of(cls, group: "dist.ProcessGroup | None") -> "Team":
+    def of(cls, group: "dist.ProcessGroup | None") -> "ProcessGroup":
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError(
                 "tensor parallelism needs a process group: start the program with torchrun, "

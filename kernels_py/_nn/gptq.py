@@ -7,9 +7,7 @@ import torch
 from kernels_py._formats import gptq, reference
 from kernels_py._formats.act_order import groups_in_order, groups_meant_by
 from kernels_py._formats.registry import INT4_LAYOUTS
-from kernels_py._nn.storage import (
-    Storage,
-)
+from kernels_py._nn.storage import Storage
 from kernels_py._ops import matmul as _ops
 from kernels_py._ops.matrices import GptqMatrix
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from kernels_py._base.arguments import reject
 from kernels_py._formats.weights import Weights, column_share, row_share
-from kernels_py._nn.collectives import Team
+from kernels_py._nn.collectives import ProcessGroup
 from kernels_py._nn.linear import QuantLinear
 
 
@@ -22,9 +22,9 @@ class _ParallelLinear(nn.Module):
         super().__init__()
         if not isinstance(layer, QuantLinear):
             reject("layer", "a QuantLinear", type(layer).__name__)
-        self._team = Team.of(group)
+        self._process_group = ProcessGroup.of(group)
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        share = cut(layer._weights(), self._team.rank, self._team.size)
+        share = cut(layer._weights(), self._process_group.rank, self._process_group.size)
         self.shard = QuantLinear._holding(share.copied_to(next(layer.buffers()).device))
 
 
@@ -41,8 +41,8 @@ class ColumnParallelLinear(_ParallelLinear):
         self._gathers = gather_output
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y: torch.Tensor = self.shard(self._team.fan_out(x))
-        return self._team.gather(y) if self._gathers else y
+        y: torch.Tensor = self.shard(self._process_group.fan_out(x))
+        return self._process_group.gather(y) if self._gathers else y
 
 
 class RowParallelLinear(_ParallelLinear):
@@ -52,4 +52,4 @@ class RowParallelLinear(_ParallelLinear):
         super().__init__(layer, group, row_share)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._team.add_up(self.shard(x))
+        return self._process_group.add_up(self.shard(x))

@@ -1,4 +1,4 @@
-"""The gated activation between an MLP's two products."""
+"""The gated activation between an MLP's two matmuls."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The product of a mixture of experts: each slot's row times its own expert's packed matrix."""
+"""The grouped GEMM of an MoE layer: each slot's row times its own expert's packed matrix."""
 
 import torch
 from torch import Tensor
@@ -90,9 +90,13 @@ def _fill(
     # This waits for the routing, which costs far less than expanding the experts that have no slots.
     for expert in owners[owners != _NO_EXPERT].unique().tolist():
         slots = (owners == expert).nonzero(as_tuple=True)
-        sums = y.new_empty(len(slots[0]), y.shape[2], dtype=torch.float32)
-        reference.matmul(sums, rows[slots], gemm.slabs(qweight[expert], scales[expert], qzeros[expert]))
-        y[slots] = (sums * topk_weights[slots].unsqueeze(1) if mul_weights else sums).to(y.dtype)
+        accumulator = y.new_empty(len(slots[0]), y.shape[2], dtype=torch.float32)
+        reference.matmul(
+            accumulator, rows[slots], gemm.slabs(qweight[expert], scales[expert], qzeros[expert])
+        )
+        y[slots] = (accumulator * topk_weights[slots].unsqueeze(1) if mul_weights else accumulator).to(
+            y.dtype
+        )
     return y
 
 

@@ -1,4 +1,4 @@
-"""GPTQ and EXL2 matrices, checked and made ready once so that each product is a single op."""
+"""GPTQ and EXL2 matrices, checked and made ready once so that each matmul is a single op."""
 
 from collections.abc import Callable
 

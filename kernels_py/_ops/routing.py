@@ -1,4 +1,4 @@
-"""Chooses each token's experts, and sorts the choices (slots) into blocks for the grouped product."""
+"""Chooses each token's experts, and sorts the choices (slots) into blocks for the grouped GEMM."""
 
 import torch
 from torch import Tensor

@@ -26,8 +26,8 @@ def names() -> list[str]:
 
 
 def name_of(index: int) -> str:
-    card = torch.cuda.get_device_properties(index)
-    return str(card.gcnArchName.partition(":")[0]) if torch.version.hip else f"sm_{card.major}{card.minor}"
+    gpu = torch.cuda.get_device_properties(index)
+    return str(gpu.gcnArchName.partition(":")[0]) if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
 
 
 def _from_nvidias_driver() -> list[str]:
@@ -45,7 +45,7 @@ def _from_amds_driver() -> list[str]:
     for path in AMD_NODES.glob("*/properties"):
         try:
             versions += map(int, re.findall(r"gfx_target_version (\d+)", path.read_text()))
-        except PermissionError:  # another container's card
+        except PermissionError:  # another container's GPU
             continue
     # A CPU's node has 0.
     return [_gfx(number // 10000, number // 100 % 100, number % 100) for number in versions if number]

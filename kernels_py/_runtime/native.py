@@ -52,7 +52,7 @@ class Extension:
         return self
 
     def settle(self, may_compile: bool) -> None:
-        """Chooses again, now for the very cards that this process sees."""
+        """Chooses again, now for the very GPUs that this process sees."""
         name = self.name.rpartition(".")[2]
         with _late_load:
             if not self.is_pending or not (may_compile or on_demand.holds(name)):
@@ -60,14 +60,14 @@ class Extension:
             if not torch.cuda.is_available():
                 return
             torch.cuda.init()
-            if not (cards := cards_for(name, devices.names())):
-                self.problem = _needs_a_newer_card(name)
+            if not (gpus := gpus_for(name, devices.names())):
+                self.problem = _needs_a_newer_gpu(name)
                 return
-            spec = _binary_for_all(name, cards) or _installed_for_some(name, cards)
+            spec = _binary_for_all(name, gpus) or _installed_for_some(name, gpus)
             if not spec and not may_compile:
                 return
             try:
-                targets = architectures.for_cards(cards)
+                targets = architectures.for_cards(gpus)
                 self.load(spec or _spec_of(name, on_demand.compile_once(name, targets)))
             except (RuntimeError, OSError) as error:
                 self.problem = f"nothing that is installed serves this GPU, and {error}"
@@ -80,8 +80,8 @@ def is_compiling_allowed() -> bool:
     return os.environ.get(SWITCH) != "0"
 
 
-def cards_for(name: str, cards: Sequence[str]) -> list[str]:
-    return architectures.from_capability(cards, EXTENSIONS[name].oldest_capability)
+def gpus_for(name: str, gpus: Sequence[str]) -> list[str]:
+    return architectures.from_capability(gpus, EXTENSIONS[name].oldest_capability)
 
 
 @functools.cache
@@ -98,8 +98,8 @@ def _may_lack_code() -> bool:
 
 
 @functools.cache
-def _cards_in_doubt() -> list[str]:
-    """Asking the driver takes a moment, which a build for every card can spare its users."""
+def _gpus_in_doubt() -> list[str]:
+    """Asking the driver takes a moment, which a build for every GPU can spare its users."""
     return devices.names() if _may_lack_code() else []
 
 
@@ -107,33 +107,33 @@ def _spec_of(name: str, path: Path) -> ModuleSpec | None:
     return importlib.util.spec_from_file_location(f"kernels_py.{name}", path)
 
 
-def _installed_for_some(name: str, cards: Sequence[str]) -> ModuleSpec | None:
-    """On any other card it raises, and names `awq-kernels compile`."""
+def _installed_for_some(name: str, gpus: Sequence[str]) -> ModuleSpec | None:
+    """On any other GPU it raises, and names `awq-kernels compile`."""
     installed = installed_architectures()
-    if installed and cards and not any(architectures.serves(cards_for(name, installed), c) for c in cards):
+    if installed and gpus and not any(architectures.serves(gpus_for(name, installed), c) for c in gpus):
         return None
     return importlib.util.find_spec(f"kernels_py.{name}")
 
 
-def _binary_for_all(name: str, cards: Sequence[str]) -> ModuleSpec | None:
-    if not cards:
+def _binary_for_all(name: str, gpus: Sequence[str]) -> ModuleSpec | None:
+    if not gpus:
         return None
-    installed = [_installed_for_some(name, [card]) for card in cards]
+    installed = [_installed_for_some(name, [gpu]) for gpu in gpus]
     if all(installed):
         return installed[0]
-    return _spec_of(name, path) if (path := on_demand.find(name, cards)) else None
+    return _spec_of(name, path) if (path := on_demand.find(name, gpus)) else None
 
 
-def _needs_a_newer_card(name: str) -> str:
+def _needs_a_newer_gpu(name: str) -> str:
     return f"{name.lstrip('_')} needs compute capability {EXTENSIONS[name].oldest_capability / 10} or later"
 
 
-def _why_absent(name: str, cards: Sequence[str]) -> str:
+def _why_absent(name: str, gpus: Sequence[str]) -> str:
     installed = installed_architectures()
-    if installed and not cards_for(name, installed):
-        return f"{_needs_a_newer_card(name)}, and this build is only for older cards"
+    if installed and not gpus_for(name, installed):
+        return f"{_needs_a_newer_gpu(name)}, and this build is only for older GPUs"
     if installed:
-        others = f", not for {', '.join(cards)}" if cards else " only"
+        others = f", not for {', '.join(gpus)}" if gpus else " only"
         return f"this build holds {name.lstrip('_')} for {', '.join(installed)}{others}"
     return (
         f"{folders.PACKAGE} holds no compiled kernels ({name}). Either it was built without a "
@@ -143,14 +143,14 @@ def _why_absent(name: str, cards: Sequence[str]) -> str:
 
 def _choose(name: str) -> Extension:
     extension = Extension(f"kernels_py.{name}", None, False)
-    cards = cards_for(name, _cards_in_doubt())
-    if spec := _binary_for_all(name, cards):
+    gpus = gpus_for(name, _gpus_in_doubt())
+    if spec := _binary_for_all(name, gpus):
         return extension.load(spec)
-    # The driver may have named no cards, or hidden ones, and so a guess could pass a cached binary over.
+    # The driver may have named no GPUs, or hidden ones, and so a guess could pass a cached binary over.
     has_a_choice = _may_lack_code() and on_demand.holds(name)
-    if not has_a_choice and (spec := _installed_for_some(name, cards)):
+    if not has_a_choice and (spec := _installed_for_some(name, gpus)):
         return extension.load(spec)
-    extension.problem = _why_absent(name, cards)
+    extension.problem = _why_absent(name, gpus)
     if on_demand.SOURCES.is_dir():
         extension.is_pending = True
         by = "`awq-kernels compile`"

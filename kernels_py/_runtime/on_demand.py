@@ -28,13 +28,13 @@ def _folder() -> Path:
 
 
 def holds(name: str) -> bool:
-    """For any card."""
+    """For any GPU."""
     return find(name, []) is not None
 
 
-def find(name: str, cards: Sequence[str]) -> Path | None:
+def find(name: str, gpus: Sequence[str]) -> Path | None:
     for path in sorted(_folder().glob(f"*/{name}{SUFFIX}")):
-        if all(architectures.serves(path.parent.name.split(","), card) for card in cards):
+        if all(architectures.serves(path.parent.name.split(","), gpu) for gpu in gpus):
             return path
     return None
 

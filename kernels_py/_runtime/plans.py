@@ -24,13 +24,15 @@ class Plan(NamedTuple):
     only_last_wave: bool  # full waves of tiles run without the split
 
     @property
-    def planes(self) -> int:
-        """Partial sums of each output. More than one meet in a workspace."""
+    def partials(self) -> int:
+        """Split-K partials of each output. More than one meet in a workspace."""
         return self.splits // max(self.cluster, 1)
 
     def __str__(self) -> str:
         """Tells apart any two plans of a problem."""
-        meetings = [f"clusters of {self.cluster}"] * (self.cluster > 1) + ["a workspace"] * (self.planes > 1)
+        meetings = [f"clusters of {self.cluster}"] * (self.cluster > 1) + ["a workspace"] * (
+            self.partials > 1
+        )
         split = f", K split {self.splits} ways through {' and '.join(meetings)}" if meetings else ""
         tiles = f"{'paired ' * self.paired}tiles of {self.tokens} x {self.columns}"
         return f"{self.loop}, {tiles}{split}{' in the last wave' * self.only_last_wave}"
@@ -46,7 +48,7 @@ class Problem(NamedTuple):
     scale_dtype: torch.dtype = torch.float16
     layout: str = "gemm"
     bits: int = 4  # the widest codes'
-    experts: int = 0  # of a grouped product, whose m counts slots
+    experts: int = 0  # of a grouped GEMM, whose m counts slots
     shared_weights: int = 0  # how many differ, if the columns draw on the same few scales, as EXL2's do
 
     def plan(self) -> Plan:

@@ -8,7 +8,7 @@ import torch
 from kernels_py._build import architectures, cuda
 from kernels_py._build.manifest import EXTENSIONS
 from kernels_py._runtime import devices, on_demand
-from kernels_py._runtime.native import cards_for, installed_architectures
+from kernels_py._runtime.native import gpus_for, installed_architectures
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -17,12 +17,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.architectures:
         targets, installed = _parse(arguments.architectures), []
     else:
-        targets, installed = _own_cards(), installed_architectures() or []
+        targets, installed = _own_gpus(), installed_architectures() or []
     for name in EXTENSIONS:
-        own = cards_for(name, targets)
+        own = gpus_for(name, targets)
         if not own:
             outcome = "none of these GPUs can run it"
-        elif all(architectures.serves(cards_for(name, installed), card) for card in own):
+        elif all(architectures.serves(gpus_for(name, installed), gpu) for gpu in own):
             outcome = f"the installed build serves {', '.join(own)}"
         else:
             outcome = str(on_demand.compile_once(name, own))
@@ -38,9 +38,9 @@ def _parse(text: str) -> list[str]:
     return architectures.parse_cuda(text, toolkit.capabilities, "--architectures")
 
 
-def _own_cards() -> list[str]:
+def _own_gpus() -> list[str]:
     if torch.cuda.is_available():
-        torch.cuda.init()  # torch then names the cards, even where the driver's tools are missing
-    if not (cards := devices.names()):
+        torch.cuda.init()  # torch then names the GPUs, even where the driver's tools are missing
+    if not (gpus := devices.names()):
         raise ValueError(f"no GPU was found for torch {torch.__version__}; name some with --architectures")
-    return architectures.for_cards(cards)
+    return architectures.for_cards(gpus)

@@ -55,7 +55,7 @@ def _has_float32_results(x: torch.Tensor) -> bool:
     return torch.cuda.get_device_capability(x.device)[0] >= 8
 
 
-def float32_product(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+def float32_matmul(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     """With a 16-bit result, cuBLAS would be free to round its partial sums too."""
     x, w = (t.contiguous() if max(t.stride()) > MAX_BLAS_STRIDE else t for t in (x, w))
     with torch.autocast(x.device.type, enabled=False):
@@ -69,7 +69,7 @@ def half_matmul(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, /) -> None:
     """Adds x [M, K] @ w [K, N] to `out`."""
     n = count_columns("w", w, x)
     expect_like_x("out", out, x, (x.shape[0], n))
-    out.add_(float32_product(x, w))
+    out.add_(float32_matmul(x, w))
 
 
 @writes("out")
@@ -77,7 +77,7 @@ def half_matmul_cublas(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, /) -
     """Writes x [M, K] @ w [K, N] to `out`."""
     n = count_columns("w", w, x)
     expect_like_x("out", out, x, (x.shape[0], n))
-    out.copy_(float32_product(x, w))
+    out.copy_(float32_matmul(x, w))
 
 
 @writes("out")

@@ -15,7 +15,7 @@ from kernels_py._ops.matrices import Matrix
 _numbers = itertools.count((1 << 48) + secrets.randbits(47))
 
 
-class _Slot:
+class _Owner:
     """What a handle owns. An int cannot be referred to weakly, so the table refers to this."""
 
     def __init__(self, family: str, matrix: Matrix | None) -> None:
@@ -23,11 +23,11 @@ class _Slot:
 
 
 class Handle(int):
-    slot: _Slot
+    owner: _Owner
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a new handle, to a copy of the matrix if the copy is deep or pickled."""
-        return _remake, (self.slot.family, self.slot.matrix)
+        return _remake, (self.owner.family, self.owner.matrix)
 
 
 class Handles:
@@ -36,37 +36,37 @@ class Handles:
     def __init__(self, family_name: str) -> None:
         self._family = family_name
         # Not a WeakValueDictionary, which torch.compile cannot trace.
-        self._slots: dict[int, weakref.ref[_Slot]] = {}
+        self._owners: dict[int, weakref.ref[_Owner]] = {}
 
     def make(self, matrix: Matrix | None) -> int:
         """Without a matrix, the handle is stale from the start."""
         number = next(_numbers)
         handle = Handle(number)
-        handle.slot = _Slot(self._family, matrix)
-        self._slots[number] = weakref.ref(handle.slot, lambda _: self._slots.pop(number, None))
+        handle.owner = _Owner(self._family, matrix)
+        self._owners[number] = weakref.ref(handle.owner, lambda _: self._owners.pop(number, None))
         return handle
 
     def matrix(self, handle: int) -> Matrix:
         if isinstance(handle, Handle):
-            slot: _Slot | None = handle.slot
+            owner: _Owner | None = handle.owner
         elif isinstance(handle, int):
-            reference = self._slots.get(handle)
-            slot = None if reference is None else reference()
+            reference = self._owners.get(handle)
+            owner = None if reference is None else reference()
         else:
             reject("handle", "an int", type(handle).__name__)
-        if slot is None:
+        if owner is None:
             reject("handle", f"a live handle of {self._family}", f"{handle}, which names none")
-        if slot.family != self._family:
-            reject("handle", f"a live handle of {self._family}", f"one of {slot.family}")
-        matrix = slot.matrix
+        if owner.family != self._family:
+            reject("handle", f"a live handle of {self._family}", f"one of {owner.family}")
+        matrix = owner.matrix
         if matrix is None:
             reject("handle", f"a live handle of {self._family}", "one that has been freed")
         return matrix
 
     def clear(self) -> None:
-        for reference in self._slots.copy().values():  # other threads may be making or dropping handles
-            if (slot := reference()) is not None:
-                slot.matrix = None
+        for reference in self._owners.copy().values():  # other threads may be making or dropping handles
+            if (owner := reference()) is not None:
+                owner.matrix = None
 
 
 EXL, EXLV2 = Handles("exl_ext"), Handles("exlv2_ext")

@@ -76,10 +76,10 @@ def q4_matmul_lora(
     rank = _dense.count_columns("lora_A", lora_A, x)
     _dense.expect_like_x("lora_B", lora_B, x, (rank, EXL.matrix(handle).n))
     _dense.expect_like_x("lora_temp", lora_temp, x, (x.shape[0], rank))
-    low_rank = _dense.float32_product(x, lora_A)  # first, because `out` may overlap x
+    low_rank = _dense.float32_matmul(x, lora_A)  # first, because `out` may overlap x
     q4_matmul(x, handle, out)
     lora_temp.copy_(low_rank)
-    out.add_(_dense.float32_product(lora_temp, lora_B))
+    out.add_(_dense.float32_matmul(lora_temp, lora_B))
 
 
 def _as_rows(x: torch.Tensor) -> torch.Tensor:
@@ -123,7 +123,7 @@ def ext_half_matmul(x: torch.Tensor, w: torch.Tensor, cublas: bool = False) -> t
     """x [..., K] @ w [K, N]. `cublas` is ignored."""
     rows = _as_rows(x)
     n = _dense.count_columns("w", w, rows)
-    return _dense.float32_product(rows, w).to(x.dtype).view(*x.shape[:-1], n)
+    return _dense.float32_matmul(rows, w).to(x.dtype).view(*x.shape[:-1], n)
 
 
 def ext_rms_norm(x: torch.Tensor, w: torch.Tensor, epsilon: float) -> torch.Tensor:

@@ -104,7 +104,7 @@ def test_half_matmul_accumulates_and_half_matmul_cublas_overwrites(device, dtype
 
 
 @each_float
-def test_dense_sums_are_fp32(device, dtype):
+def test_dense_accumulators_are_fp32(device, dtype):
     x, w = normal(device, dtype, 64, 16384), normal(device, dtype, 16384, 64)
     assert relative_error(exllama.ext_half_matmul(x, w), x.double() @ w.double()) <= ERROR_LIMITS[dtype]
 

@@ -10,7 +10,7 @@ import attention_cases
 import kinds
 from attention_calls import CopyKv, attention_of
 from calls import Activation, Align, Experts, Grouped, Norm, Rotary, TopK, skewed_ids
-from product_calls import Dequantize, product_with
+from matmul_calls import Dequantize, matmul_with
 from support import FP16, GPU_PATHS
 
 
@@ -19,7 +19,7 @@ class Request(NamedTuple):
     tokens: int
     dtype: torch.dtype = FP16
     scale_dtype: torch.dtype = FP16
-    exact: bool = True  # whether a product's sums need no rounding
+    exact: bool = True  # whether a matmul's sums need no rounding
 
 
 class Entry(NamedTuple):
@@ -27,10 +27,10 @@ class Entry(NamedTuple):
     loops: tuple[str, ...] = ()  # of GPU_PATHS, to be forced in turn
 
 
-def product(kind, r):
+def matmul(kind, r):
     # Prefill's shapes then fit several group sizes.
     k = 1024 if r.device.type == "cuda" else 256
-    return product_with(kind(k, 256, 128, r.device, r.scale_dtype, r.exact), r.tokens, r.dtype)
+    return matmul_with(kind(k, 256, 128, r.device, r.scale_dtype, r.exact), r.tokens, r.dtype)
 
 
 def grouped(shared, r):
@@ -54,7 +54,7 @@ def copy(source, target, r):
 ROUTED_LOOPS = tuple(name for name in GPU_PATHS if name != "blas")
 OPS = {
     **{
-        name: Entry(functools.partial(product, kind), tuple(GPU_PATHS) if name in kinds.PIPELINES else ())
+        name: Entry(functools.partial(matmul, kind), tuple(GPU_PATHS) if name in kinds.PIPELINES else ())
         for name, kind in (kinds.FUNCTIONS | kinds.only("uneven")).items()
     },
     "dequantize": Entry(lambda r: Dequantize(Experts(r.tokens, 64, 24, 32, r.device, r.dtype, r.exact))),

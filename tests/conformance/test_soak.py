@@ -1,4 +1,4 @@
-"""Long runs leave memory as it was, on the host and on the card."""
+"""Long runs leave memory as it was, on the host and on the GPU."""
 
 import gc
 import mmap
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from conformance.registry import OPS, Request
-from product_calls import ThroughHandle
+from matmul_calls import ThroughHandle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 # malloc's heap may settle by a few pages. Over these runs, this is less than its smallest block for each call

@@ -1,4 +1,4 @@
-"""Streams, threads, CUDA graphs and cards."""
+"""Streams, threads, CUDA graphs and GPUs."""
 
 import subprocess
 import sys
@@ -120,7 +120,7 @@ for entry in OPS.values():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_a_card_that_is_not_current(gpu_op):
+def test_tensors_on_a_gpu_that_is_not_current(gpu_op):
     call = gpu_op.entry.make(Request(torch.device("cuda:1"), 9))
     call.verify()
     assert torch.cuda.current_device() == 0

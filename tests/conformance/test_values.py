@@ -41,7 +41,7 @@ def test_no_tokens_give_an_empty_result_and_the_next_call_works(op):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("roomy_card")
+@pytest.mark.usefixtures("roomy_gpu")
 @pytest.mark.parametrize("tokens", [2, 3], ids=["in-one-step", "in-two"])
 def test_a_first_axis_that_strides_past_2_to_the_31_elements(gpu_op, tokens):
     """tests/ops/test_memory.py has tensors that really are that large."""

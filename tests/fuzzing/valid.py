@@ -9,7 +9,7 @@ import kinds
 from attention_calls import CopyKv, attention_of
 from calls import FP32, Activation, Align, Experts, Grouped, Norm, Rotary, TopK, skewed_ids, uniform_ids
 from kernels_py._runtime.plans import Override, overriding
-from product_calls import Dequantize, product_with
+from matmul_calls import Dequantize, matmul_with
 from support import BF16, DTYPES, FP16, GPU_PATHS, can_run
 from views import VIEWS
 
@@ -49,7 +49,7 @@ def matrix_shape(draw, device, holds):
             return shape
 
 
-def product(draw, device):
+def matmul(draw, device):
     kind = draw.choice([kind for kind in kinds.KINDS.values() if can_run(kind.layout, device)])
     if draw.random() < 0.5:  # or EXL2's many kinds would outnumber the rest
         kind = draw.choice([kind for kind in kinds.LAYOUTS.values() if can_run(kind.layout, device)])
@@ -59,7 +59,7 @@ def product(draw, device):
         is_refused = isinstance(layer, kinds.ActOrder) and len(layer.zeros) > 1 and not layer.g_idx.any()
         if not is_refused:
             break
-    call = product_with(layer, tokens(draw, scaled(device, 4400)), dtype)
+    call = matmul_with(layer, tokens(draw, scaled(device, 4400)), dtype)
     call.holds_the_promised_error = kind is not kinds.Exl2Subnormal  # whose results underflow
     return call
 
@@ -146,7 +146,7 @@ def align(draw, device):
     return Align(device, ids.to(draw.choice([torch.int32, torch.int64])), experts, size(draw, 64))
 
 
-SHARES = {product: 60, grouped: 10, attention: 12, dequantize: 3, copy: 2} | {
+SHARES = {matmul: 60, grouped: 10, attention: 12, dequantize: 3, copy: 2} | {
     norm: 3,
     activation: 2,
     rotary: 3,

@@ -180,7 +180,7 @@ def test_an_adapter_needs_peft(tmp_path, monkeypatch):
         load_model(folder, device="cpu")
 
 
-def test_adapted_layers_still_share_one_product(tmp_path):
+def test_adapted_layers_still_share_one_matmul(tmp_path):
     model = load_model(adapted_pair(tmp_path)[0].packed, device="cpu")
     with torch.inference_mode(), Recorder() as recorder:
         model(some_tokens())

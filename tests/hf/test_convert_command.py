@@ -169,7 +169,7 @@ def assert_the_library_agrees(folder, model_class):
     assert relative_error(load_model(folder, device="cpu")(some_tokens()).logits, theirs) < LOGIT_ERRORS[FP16]
 
 
-def test_compressed_tensors_reads_a_rounded_mixture(tmp_path, convert):
+def test_compressed_tensors_reads_a_rounded_moe(tmp_path, convert):
     dense = make_pair(tmp_path, "awq", "qwen3_moe").dense
     assert_the_library_agrees(convert(dense, "compressed-tensors"), transformers.AutoModelForCausalLM)
 

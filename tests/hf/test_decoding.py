@@ -44,7 +44,7 @@ def calls_of_a_step(model):
         ("compressed", "gptq_gemm"),
     ],
 )
-def test_a_block_takes_four_products(tmp_path, kind, op):
+def test_a_block_takes_four_matmuls(tmp_path, kind, op):
     model = load_model(make_pair(tmp_path, kind, "qwen2").packed, device="cpu")
     assert calls_of_a_step(model) == {
         op: 8,
@@ -75,7 +75,7 @@ def test_gemmas_look_alike_norm_and_mlp_are_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq", "compressed"])
-def test_experts_take_two_grouped_products(tmp_path, kind):
+def test_experts_take_two_grouped_gemms(tmp_path, kind):
     calls = calls_of_a_step(load_model(make_pair(tmp_path, kind, "mixtral").packed, device="cpu"))
     assert (calls["awq_grouped_gemm"], calls["moe_align"], calls["awq_gemm"] + calls["gptq_gemm"]) == (
         2,
@@ -266,7 +266,7 @@ def test_scaled_rotary_embeddings(tmp_path, device, rope):
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_a_mixtures_step_never_waits_for_the_gpu(tmp_path):
+def test_an_moes_step_never_waits_for_the_gpu(tmp_path):
     experts = load_model(make_pair(tmp_path, "gptq", "mixtral").packed, device="cuda").model.layers[0].mlp
     x = torch.randn(2, 5, 128, device="cuda").half()
     with forbidding_syncs("cuda"):

@@ -27,7 +27,7 @@ from checkpoints import (
 from kernels_py import load_model
 from support import BF16, FP16, assert_same
 
-MIXTURES = ["mixtral", "qwen3_moe", "qwen2_moe"]
+MOES = ["mixtral", "qwen3_moe", "qwen2_moe"]
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
@@ -41,7 +41,7 @@ def test_each_format_is_its_dense_twin_and_saves_its_bits(tmp_path, device, kind
     assert_saves_what_it_read(model, pair)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in MIXTURES])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in MOES])
 def test_each_family(tmp_path, device, name):
     pair = make_pair(tmp_path, "awq", name)
     model = load_model(pair.packed, device=device)
@@ -50,9 +50,9 @@ def test_each_family(tmp_path, device, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("mixtral", kind) for kind in KINDS] + [(name, "compressed") for name in MIXTURES[1:]]
+    ("name", "kind"), [("mixtral", kind) for kind in KINDS] + [(name, "compressed") for name in MOES[1:]]
 )
-def test_mixtures_of_experts(tmp_path, device, name, kind):
+def test_moe(tmp_path, device, name, kind):
     pair = make_pair(tmp_path, kind, name)
     model = load_model(pair.packed, device=device)
     assert_is_twin(model, pair)

@@ -130,7 +130,7 @@ def run_once(tmp_path_factory):
 
 
 def test_two_ranks_give_one_processs_results(run_once, device):
-    """On a GPU, both ranks share the card."""
+    """On a GPU, both ranks share the GPU."""
     _, pairs, ranks = run_once(device.type)
     for name in (name for name in SPLIT | PARTLY_SPLIT if can_run(name, device)):
         model, tokens, (first, second) = (
@@ -224,7 +224,7 @@ def test_a_device_map_with_dense_parts_on_the_cpu(tmp_path, kind, name):
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("kind", ["awq", "act_order", "exl2"])
-def test_a_device_map_across_cards(tmp_path, kind):
+def test_a_device_map_across_gpus(tmp_path, kind):
     pair = make_pair(tmp_path, kind)
     model = load_model(pair.packed, device_map=block_map(layers_1=1, norm=1))
     assert {buffer.device.index for buffer in model.model.layers[1].buffers()} == {1}

@@ -9,7 +9,7 @@ from checkpoints import (
     KINDS,
     LLAMA,
     LOGIT_ERRORS,
-    MIXTURE,
+    MOE,
     VOCABULARY,
     assert_is_twin,
     assert_same_tensors,
@@ -106,7 +106,7 @@ def test_an_expert_that_is_left_dense(tmp_path, device, convert, way, name, left
 
 def stacking_family(name):
     if name == "qwen3_vl_moe":
-        text = MIXTURE | {"num_experts": 4, "moe_intermediate_size": 64, "head_dim": 32}
+        text = MOE | {"num_experts": 4, "moe_intermediate_size": 64, "head_dim": 32}
         text["rope_parameters"] = {"rope_type": "default", "mrope_section": [6, 5, 5]}
         vision = {
             "depth": 1,
@@ -120,8 +120,8 @@ def stacking_family(name):
         )
         return transformers.Qwen3VLMoeForConditionalGeneration(config)
     settings = {
-        "jetmoe": MIXTURE | {"num_local_experts": 4, "kv_channels": 32},
-        "granitemoe": MIXTURE | {"num_local_experts": 4},
+        "jetmoe": MOE | {"num_local_experts": 4, "kv_channels": 32},
+        "granitemoe": MOE | {"num_local_experts": 4},
         "gemma4_text": LLAMA
         | {"num_hidden_layers": 1, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
         | {
@@ -130,7 +130,7 @@ def stacking_family(name):
             "global_head_dim": 32,
             "hidden_size_per_layer_input": 0,
         },
-        "nemotron_h": {key: value for key, value in MIXTURE.items() if key != "num_hidden_layers"}
+        "nemotron_h": {key: value for key, value in MOE.items() if key != "num_hidden_layers"}
         | {"layers_block_type": ["moe"], "n_routed_experts": 4, "moe_intermediate_size": 64}
         | {"moe_shared_expert_intermediate_size": 64, "moe_latent_size": 96},
     }[name]

@@ -49,7 +49,7 @@ def test_one_graph_serves_every_step(kind, dtype, size):
 
 @each_cache
 @pytest.mark.parametrize(("dtype", "size"), [*KERNELS.values(), (FP16, 256)], ids=str)
-def test_more_blocks_than_the_card_holds(kind, dtype, size):
+def test_more_blocks_than_the_gpu_holds(kind, dtype, size):
     """Blocks then have fewer warps, and a context is split or not by how full the last wave would be."""
     sms = torch.cuda.get_device_properties(GPU).multi_processor_count
     for batch in sms // 2 + 6, sms + 4, 2 * sms:
@@ -178,7 +178,7 @@ def far_apart(tensor, axis):
 
 @each_cache
 @pytest.mark.parametrize("size", [64, 24], ids=["tensor-cores", "portable"])
-@pytest.mark.usefixtures("roomy_card")
+@pytest.mark.usefixtures("roomy_gpu")
 def test_attention_past_2_to_the_31_elements(kind, size):
     spread = [(kind.caches, 0), (kind.caches, 1), (kind.caches, -2), (["q"], 0), (["q"], 1)]
     spread += [(["k_cache"], 2), (["k", "v"], 0), (["k", "v"], 1)] if kind is Ring else []
@@ -192,7 +192,7 @@ def test_attention_past_2_to_the_31_elements(kind, size):
 
 
 @pytest.mark.parametrize("size", [32, 7])
-@pytest.mark.usefixtures("roomy_card")
+@pytest.mark.usefixtures("roomy_gpu")
 def test_copies_with_offsets_past_2_to_the_31(size):
     x = torch.randn(3, 2, 5, size, device=GPU).half()
     codes = fp8_codes(x)
@@ -204,7 +204,7 @@ def test_copies_with_offsets_past_2_to_the_31(size):
             del outputs
 
 
-@pytest.mark.usefixtures("roomy_card")
+@pytest.mark.usefixtures("roomy_gpu")
 def test_a_copy_of_more_than_2_to_the_31_elements():
     block = torch.randn(1, 2, 1009, 128, device=GPU, dtype=FP16)
     source, cache = block.expand(8400, -1, -1, -1), kernels_py.KVCache(fp8=True, capacity=1009)

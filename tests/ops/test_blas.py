@@ -1,4 +1,4 @@
-"""What is particular to the product through the BLAS. Its values are tested with the other main loops'."""
+"""What is particular to the matmul through the BLAS. Its values are tested with the other main loops'."""
 
 import gc
 
@@ -44,7 +44,7 @@ def test_scratch_is_bounded_and_given_back(m, k, n):
     assert_same(y, layer.expected(x))
 
 
-@pytest.mark.usefixtures("roomy_card")
+@pytest.mark.usefixtures("roomy_gpu")
 @pytest.mark.parametrize("m", [3, 65, 4100])
 def test_rows_that_span_2_to_the_31_elements_reach_it_by_no_path(m):
     """As the last tokens of a batch of long prompts do. cuBLAS can read out of bounds on them."""

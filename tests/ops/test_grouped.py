@@ -111,7 +111,7 @@ def test_error_against_float64(route, dtypes, tokens, k, n, group_size):
     call = Grouped(experts, uniform_ids(tokens, 2, 2), dtypes[0], shared=False)
     with route.taken_by(experts, dtypes[0]):
         [y] = call.run(call.arguments)
-    assert relative_error(y.flatten(0, 1), call.products(**call.arguments)[0]) <= ERROR_LIMITS[y.dtype]
+    assert relative_error(y.flatten(0, 1), call.exact_gemm(**call.arguments)[0]) <= ERROR_LIMITS[y.dtype]
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from calls import (
-    Mixture,
+    Moe,
     Rotary,
 )
 from support import assert_same, compile_whole
@@ -24,9 +24,9 @@ def test_rotating_slices_of_one_projection_compiles(device):
 
 
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
-def test_a_whole_mixture_of_experts(device, is_compiled):
-    mixture = Mixture(device)
-    forward = compile_whole(mixture.forward, device) if is_compiled else mixture.forward
+def test_a_whole_moe(device, is_compiled):
+    moe = Moe(device)
+    forward = compile_whole(moe.forward, device) if is_compiled else moe.forward
     for tokens in 3, 50:
-        x, logits = mixture.inputs(tokens)
-        mixture.check(forward(x, logits), x, logits)
+        x, logits = moe.inputs(tokens)
+        moe.check(forward(x, logits), x, logits)

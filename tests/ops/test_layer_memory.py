@@ -18,7 +18,7 @@ from calls import (
 )
 from support import FP16, assert_same, every_gpu_path
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("roomy_card")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("roomy_gpu")]
 REPEATS = 8400
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from calls import SAMPLES, Mixture, bits_of, copied, tensors_in
+from calls import SAMPLES, Moe, bits_of, copied, tensors_in
 from kinds import Gptq
 from support import FP16, each_gpu_route
 
@@ -15,20 +15,20 @@ pytestmark = pytest.mark.gpu
 @each_gpu_route
 @pytest.mark.parametrize("tokens", [1, 16, 700])
 def test_one_graph_serves_every_routing(route, tokens):
-    """A step that started early would read what the replay before it left."""
-    mixture, graph = Mixture("cuda"), torch.cuda.CUDAGraph()
-    x, logits = mixture.inputs(tokens)
-    with route.taken_by(mixture.up, FP16), torch.cuda.graph(graph):
-        steps = mixture.forward(x, logits)
+    """A step that PDL launched early would read what the replay before it left."""
+    moe, graph = Moe("cuda"), torch.cuda.CUDAGraph()
+    x, logits = moe.inputs(tokens)
+    with route.taken_by(moe.up, FP16), torch.cuda.graph(graph):
+        steps = moe.forward(x, logits)
     for skew in 0, 100, 1, -100:
         x.normal_()
         logits.normal_().add_(torch.arange(8, device="cuda"), alpha=skew)
         graph.replay()
-        mixture.check(steps, x, logits)
+        moe.check(steps, x, logits)
 
 
 @pytest.mark.parametrize("sample", ["norm", "activation", "rotary", "topk", "grouped"])
-def test_a_kernel_that_starts_early_waits_for_the_one_before(sample):
+def test_a_kernel_launched_with_pdl_waits_for_the_one_before(sample):
     """Its tensors, all but indices, lie in the output of a matmul, which lets the next kernel start."""
     call, writer = SAMPLES[sample]("cuda"), Gptq(4096, 2048, 128, "cuda")
     written, sources = (
@@ -60,17 +60,17 @@ def test_a_kernel_that_starts_early_waits_for_the_one_before(sample):
 
 
 def test_threads_on_their_own_streams():
-    mixture = Mixture("cuda")
-    inputs = [mixture.inputs(tokens) for tokens in (1, 16, 50, 700)]
+    moe = Moe("cuda")
+    inputs = [moe.inputs(tokens) for tokens in (1, 16, 50, 700)]
     torch.cuda.synchronize()
 
     def work(arguments):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return [mixture.forward(*arguments) for _ in range(30)]
+            return [moe.forward(*arguments) for _ in range(30)]
 
     with ThreadPoolExecutor(len(inputs)) as pool:
         results = list(pool.map(work, inputs))
     torch.cuda.synchronize()
     for arguments, runs in zip(inputs, results, strict=True):
-        mixture.check(runs[0], *arguments)
+        moe.check(runs[0], *arguments)
         assert (torch.stack([steps[-1] for steps in runs]) == runs[0][-1]).all()

@@ -9,14 +9,14 @@ from attention_cases import Plain
 from calls import Activation, Align, Experts, Grouped, Norm, Rotary, TopK, uniform_ids
 from kernels_py import QuantLinear
 from kernels_py._formats.registry import LAYOUTS
-from product_calls import product_with
+from matmul_calls import matmul_with
 from support import ERROR_LIMITS, FP16, Layer, assert_same, each_dtype, refused, relative_error
 
 DEPTH, WIDTH, ROWS = 2**20, 2**24, 2**30
 
 
-def product(kind):
-    return lambda device: product_with(kind(64, 8, 64, device), 1)
+def matmul(kind):
+    return lambda device: matmul_with(kind(64, 8, 64, device), 1)
 
 
 def grouped(device):
@@ -46,29 +46,29 @@ def all_of(names, *shape):
 KV, TOP = "keys values keys_out values_out", "topk_weights topk_ids token_expert_indices"
 # The size's name, its limit and its value; a small call; and other shapes for its tensors.
 TOO_LARGE = [
-    ("M", ROWS, ROWS + 1, product(Layer), {"x": (ROWS + 1, 64)}),
-    ("M", ROWS, ROWS + 1, product(kinds.Gptq), {"x": (ROWS + 1, 64), "out": (ROWS + 1, 8)}),
-    ("M", ROWS, 2 * ROWS, product(kinds.Prefill), {"x": (2, ROWS, 64)}),
-    ("K", DEPTH, DEPTH + 1, product(Layer), {"x": (1, DEPTH + 1), "qweight": (DEPTH + 1, 1)}),
-    ("K", DEPTH, DEPTH + 64, product(kinds.Gemv), {"x": (1, DEPTH + 64), "qweight": (8, DEPTH // 8 + 8)}),
-    ("K", DEPTH, DEPTH + 64, product(kinds.Prefill), {"x": (1, DEPTH + 64), "qweight": (2, DEPTH + 64)}),
-    ("K", DEPTH, DEPTH + 8, product(kinds.Gptq), {"qweight": (DEPTH // 8 + 1, 8)}),
-    ("R", DEPTH, DEPTH + 1, product(kinds.Exl2), {"q_weight": (DEPTH + 1, 8)}),
+    ("M", ROWS, ROWS + 1, matmul(Layer), {"x": (ROWS + 1, 64)}),
+    ("M", ROWS, ROWS + 1, matmul(kinds.Gptq), {"x": (ROWS + 1, 64), "out": (ROWS + 1, 8)}),
+    ("M", ROWS, 2 * ROWS, matmul(kinds.Prefill), {"x": (2, ROWS, 64)}),
+    ("K", DEPTH, DEPTH + 1, matmul(Layer), {"x": (1, DEPTH + 1), "qweight": (DEPTH + 1, 1)}),
+    ("K", DEPTH, DEPTH + 64, matmul(kinds.Gemv), {"x": (1, DEPTH + 64), "qweight": (8, DEPTH // 8 + 8)}),
+    ("K", DEPTH, DEPTH + 64, matmul(kinds.Prefill), {"x": (1, DEPTH + 64), "qweight": (2, DEPTH + 64)}),
+    ("K", DEPTH, DEPTH + 8, matmul(kinds.Gptq), {"qweight": (DEPTH // 8 + 1, 8)}),
+    ("R", DEPTH, DEPTH + 1, matmul(kinds.Exl2), {"q_weight": (DEPTH + 1, 8)}),
     (
         "N",
         WIDTH,
         WIDTH + 8,
-        product(Layer),
+        matmul(Layer),
         {"qweight": (64, WIDTH // 8 + 1), "scales": (1, WIDTH + 8), "qzeros": (1, WIDTH // 8 + 1)},
     ),
-    ("N", WIDTH, WIDTH + 1, product(kinds.Gemv), {"qweight": (WIDTH + 1, 8)}),
-    ("N", WIDTH, WIDTH + 4, product(kinds.Prefill), {"qweight": (WIDTH // 4 + 1, 64)}),
-    ("N", WIDTH, WIDTH + 8, product(kinds.Gptq), {"qweight": (8, WIDTH + 8)}),
+    ("N", WIDTH, WIDTH + 1, matmul(kinds.Gemv), {"qweight": (WIDTH + 1, 8)}),
+    ("N", WIDTH, WIDTH + 4, matmul(kinds.Prefill), {"qweight": (WIDTH // 4 + 1, 64)}),
+    ("N", WIDTH, WIDTH + 8, matmul(kinds.Gptq), {"qweight": (8, WIDTH + 8)}),
     (
         "N",
         WIDTH,
         WIDTH + 8,
-        product(kinds.Exl2),
+        matmul(kinds.Exl2),
         {"q_weight": (8, WIDTH + 8), "q_scale": (1, WIDTH // 8 + 1)},
     ),
     (
@@ -129,7 +129,7 @@ def test_a_layer_that_could_never_run_is_refused(layout):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("roomy_card")
+@pytest.mark.usefixtures("roomy_gpu")
 class TestAtTheLimit:
     @each_dtype
     @pytest.mark.parametrize("kind", [Layer, kinds.Gemv, kinds.Decode, kinds.Gptq])

@@ -27,7 +27,7 @@ def test_no_copy_of_the_weights_is_made_or_kept(route, make):
         after = torch.cuda.memory_stats()
         padded_outputs = m * -(-layer.n // 8) * 8
         scratch = (
-            (4 * plan.planes * padded_outputs if plan.planes > 1 else 0)
+            (4 * plan.partials * padded_outputs if plan.partials > 1 else 0)
             + (2 * m * problem.k if is_gathered else 0)
             + (2 * padded_outputs if layer.n % 8 != 0 else 0)
         )
@@ -39,7 +39,7 @@ def test_no_copy_of_the_weights_is_made_or_kept(route, make):
 
 
 @each_kind(PIPELINES)
-@pytest.mark.usefixtures("roomy_card")
+@pytest.mark.usefixtures("roomy_gpu")
 def test_x_and_y_past_2_to_the_31_elements(kind):
     layer = kind(256, 256, 128, "cuda", exact=True)
     block = layer.small_integers(1009)
@@ -50,7 +50,7 @@ def test_x_and_y_past_2_to_the_31_elements(kind):
 
 
 @each_kind(LAYOUTS)
-@pytest.mark.usefixtures("roomy_card")
+@pytest.mark.usefixtures("roomy_gpu")
 def test_qweight_past_2_to_the_31_words(kind):
     layer, repeats = kind(4096, 288, 128, "cuda", exact=True), 15100
     packed = layer.with_live(lambda tensor, axis: tensor.repeat((1, repeats) if axis else (repeats, 1)))
@@ -60,7 +60,7 @@ def test_qweight_past_2_to_the_31_words(kind):
         assert (matmul(x).view(2, repeats, -1) == layer.expected(x)[:, None]).all(), path
 
 
-@pytest.mark.usefixtures("roomy_card")
+@pytest.mark.usefixtures("roomy_gpu")
 def test_dequantize_past_2_to_the_32_elements():
     layer = Layer(1152, 1032, 128, "cuda")
     dense = dequantize(*(tensor.repeat(3700, 1, 1) for tensor in layer.packed))

@@ -28,7 +28,7 @@ def assert_replays_match(chain, scratch=()):
 @each_gpu_route
 @each_kind(PIPELINES)
 @pytest.mark.parametrize("m", [1, 32, 200])
-def test_a_kernel_that_starts_early_waits_for_its_x(route, kind, m):
+def test_a_kernel_launched_with_pdl_waits_for_its_x(route, kind, m):
     layer = kind(2048, 2048, 512 if kind is Prefill else 128, "cuda")
     x, matmul = layer.normal(m) / 256, layer.bind_bare(*layer.packed)
 
@@ -45,7 +45,7 @@ def test_a_kernel_that_starts_early_waits_for_its_x(route, kind, m):
 @each_gpu_route
 @each_kind(LAYOUTS)
 @pytest.mark.parametrize("m", [1, 200])
-def test_a_kernel_that_starts_early_waits_for_its_weights(route, kind, m):
+def test_a_kernel_launched_with_pdl_waits_for_its_weights(route, kind, m):
     """They lie in the output of the matmul before: any finite fp16 values will do for any of them."""
     writer, reader = Gptq(2048, 2048, 128, "cuda"), kind(256, 128, 64, "cuda")
     written = torch.zeros(16, 2048, dtype=FP16, device="cuda")

@@ -32,7 +32,7 @@ def test_dequantize_runs_on_a_side_stream():
 
 
 @each_kind(only("gemmv2", "decode", "prefill", "gptq", "act-order", "gptq-v2", "act-order-v2", "exl2"))
-def test_a_product_runs_on_a_side_stream(kind):
+def test_a_matmul_runs_on_a_side_stream(kind):
     """AutoAWQ_kernels 23, for gemmv2."""
     layer = kind(1024, 256, 128, "cuda", exact=True)
     x = layer.small_integers(7)
@@ -47,7 +47,7 @@ def test_the_norm_runs_on_a_side_stream():
 
 
 @each_kind(only("gptq-v2", "act-order-v2", "exl2"))
-def test_a_captured_product_of_one_row_sees_a_new_x(kind):
+def test_a_captured_matmul_of_one_row_sees_a_new_x(kind):
     """vllm 2147."""
     layer = kind(1024, 256, 128, "cuda", exact=True)
     x, matmul, graph = layer.small_integers(1), layer.matmul, torch.cuda.CUDAGraph()

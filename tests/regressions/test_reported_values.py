@@ -33,7 +33,7 @@ def assert_each_row_accurate(got, exact):
     assert float(errors.max()) <= ERROR_LIMITS[got.dtype]
 
 
-def assert_large_product_accurate(m, k, n, group_size, device):
+def assert_large_matmul_accurate(m, k, n, group_size, device):
     """W is drawn in slabs and checked on some rows, which keeps the float64 work small."""
     x, rows = torch.randn(m, k, device=device).half(), [*range(0, m - 1, 37), m - 1]
     slabs, exact = [], []
@@ -57,20 +57,20 @@ def test_an_n_that_is_no_multiple_of_64(device, m):
 @pytest.mark.gpu
 def test_groups_of_256():
     """llm-awq 21."""
-    assert_large_product_accurate(4096, 4096, 4096, 256, "cuda")
+    assert_large_matmul_accurate(4096, 4096, 4096, 256, "cuda")
 
 
 @pytest.mark.gpu
-def test_a_prompt_whose_eight_partial_sums_would_pass_2_to_the_31_elements():
+def test_a_prompt_whose_eight_split_k_partials_would_pass_2_to_the_31_elements():
     """vllm 1295."""
-    assert_large_product_accurate(10704, 4096, 28672, 128, "cuda")
+    assert_large_matmul_accurate(10704, 4096, 28672, 128, "cuda")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [1, 300])
 def test_a_shard_whose_k_is_no_multiple_of_128(m):
     """sglang 3571."""
-    assert_large_product_accurate(m, 14784, 8192, 64, "cuda")
+    assert_large_matmul_accurate(m, 14784, 8192, 64, "cuda")
 
 
 def test_bf16_input_beyond_the_range_of_fp16(device):
@@ -82,8 +82,8 @@ def test_bf16_input_beyond_the_range_of_fp16(device):
     assert_each_row_accurate(y, x.double() @ layer.dense)
 
 
-def test_bf16_stays_finite_through_a_norm_with_large_weights_and_a_product(device):
-    """CTranslate2 1956. Both the norm's input and the product are beyond the range of fp16."""
+def test_bf16_stays_finite_through_a_norm_with_large_weights_and_a_matmul(device):
+    """CTranslate2 1956. Both the norm's input and the matmul are beyond the range of fp16."""
     norm, layer = Norm(device, (2, 1152), BF16), Layer(1152, 4096, 128, device)
     x, weight = layer.normal(2, BF16) * 2**16, torch.linspace(-284, 1, 1152, device=device).to(BF16)
     [normed] = norm.verify(x=x, weight=weight)

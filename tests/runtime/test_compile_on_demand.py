@@ -1,4 +1,4 @@
-"""A copy of the installation whose binaries are for another card compiles one of its own."""
+"""A copy of the installation whose binaries are for another GPU compiles one of its own."""
 
 import json
 import os

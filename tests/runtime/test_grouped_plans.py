@@ -11,10 +11,10 @@ pytestmark = pytest.mark.gpu
 def assert_every_plan_is_exact(call, override):
     """With one sync for all. Returns the plans."""
     experts, dtype, slots = call.experts, call["x"].dtype, call["topk_weights"].numel()
-    exact, _, is_defined = call.products(**call.arguments)
+    exact, _, is_defined = call.exact_gemm(**call.arguments)
     arguments, expected, plans, flags = call.fresh(), exact.to(dtype), [], []
     for plan in every_plan(experts, slots, dtype, override):
-        poison_next_output(slots, experts.n, "cuda", plan.planes)
+        poison_next_output(slots, experts.n, "cuda", plan.partials)
         flags.append(((call.run(arguments)[0].flatten(0, 1) != expected).any(1) & is_defined).any())
         plans.append(plan)
     failing = [str(plan) for plan, wrong in zip(plans, torch.stack(flags).tolist(), strict=True) if wrong]
@@ -85,7 +85,7 @@ def test_every_plan_with_garbage_or_no_routing(route, shared, tokens):
         (uniform_ids, 1, 2, (4, 256, 40992, 128)),
     ],
 )
-def test_more_tiles_than_the_card_holds(route, draw, tokens, top, shape):
+def test_more_tiles_than_the_gpu_holds(route, draw, tokens, top, shape):
     """A block that takes several tiles meets new experts, and tiles that are empty."""
     experts = Experts(*shape, "cuda")
     ids = draw(tokens, top, experts.count)

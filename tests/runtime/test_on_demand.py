@@ -32,17 +32,17 @@ def machine(monkeypatch, tmp_path):
         self.module, self.is_built = spec.origin, True
         return self
 
-    def set_up(installed, cards, visible=None):
-        """The driver names `cards`; once CUDA has started, torch names those that are `visible`."""
+    def set_up(installed, gpus, visible=None):
+        """The driver names `GPUs`; once CUDA has started, torch names those that are `visible`."""
         spec = SimpleNamespace(origin="installed") if installed else None
         monkeypatch.setattr(
             importlib.util, "find_spec", lambda name: spec if "kernels_py" in name else find_spec(name)
         )
         monkeypatch.setattr(native, "installed_architectures", lambda: installed and installed.split())
-        monkeypatch.setattr(devices, "names", cards.split)
-        once_started = (cards if visible is None else visible).split
+        monkeypatch.setattr(devices, "names", gpus.split)
+        once_started = (gpus if visible is None else visible).split
         monkeypatch.setattr(torch.cuda, "init", lambda: monkeypatch.setattr(devices, "names", once_started))
-        native._cards_in_doubt.cache_clear()
+        native._gpus_in_doubt.cache_clear()
         return native._choose("_exl_ext")
 
     state = SimpleNamespace(start=set_up, compiled=lambda: journal.read_text().splitlines(), seconds=0)
@@ -52,11 +52,11 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(Extension, "load", load)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     yield state
-    native._cards_in_doubt.cache_clear()
+    native._gpus_in_doubt.cache_clear()
 
 
 @pytest.mark.parametrize(
-    ("installed", "cards"),
+    ("installed", "gpus"),
     [
         ("sm_80", "sm_86"),
         ("compute_75", "sm_90"),
@@ -66,23 +66,23 @@ def machine(monkeypatch, tmp_path):
         ("gfx90a gfx942", "gfx942"),
     ],
 )
-def test_nothing_is_compiled_where_a_binary_fits(machine, installed, cards):
-    assert machine.start(installed, cards).require() == "installed"
+def test_nothing_is_compiled_where_a_binary_fits(machine, installed, gpus):
+    assert machine.start(installed, gpus).require() == "installed"
     assert machine.compiled() == []
 
 
 @pytest.mark.parametrize(
-    ("installed", "cards", "target"),
+    ("installed", "gpus", "target"),
     [(None, "sm_86", "sm_86"), ("sm_86", "sm_61 sm_90", "sm_90a"), ("sm_90a", "gfx1030", "gfx1030")],
 )
-def test_the_first_use_compiles_and_the_next_start_finds_it(machine, capsys, installed, cards, target):
-    extension = machine.start(installed, cards)
+def test_the_first_use_compiles_and_the_next_start_finds_it(machine, capsys, installed, gpus, target):
+    extension = machine.start(installed, gpus)
     assert "the first call on a GPU, or `awq-kernels compile`, builds it" in extension.problem
     assert machine.compiled() == []
     path = extension.require()
     assert path.endswith(f"/{target}/_exl_ext.so")
     assert f"compiling exl_ext for {target}, which takes minutes" in capsys.readouterr().err
-    assert extension.require() == machine.start(installed, cards).module == path
+    assert extension.require() == machine.start(installed, gpus).module == path
     assert machine.compiled() == [f"_exl_ext {target}"]
 
 
@@ -95,7 +95,7 @@ def test_it_can_be_switched_off(machine, monkeypatch):
 
 @pytest.mark.parametrize("switch", ["0", ""])
 @pytest.mark.parametrize("installed", [None, "sm_90a"])
-@pytest.mark.parametrize("named", ["", "sm_86 sm_90"], ids=["no-nvidia-smi", "a-hidden-card"])
+@pytest.mark.parametrize("named", ["", "sm_86 sm_90"], ids=["no-nvidia-smi", "a-hidden-GPU"])
 def test_a_cached_binary_serves_whatever_the_driver_named(
     machine, monkeypatch, cli, switch, installed, named
 ):
@@ -139,7 +139,7 @@ def test_the_tuning_table_asks_an_extension_that_is_loaded(machine, monkeypatch)
     assert machine.compiled() == []
 
 
-def test_a_card_that_is_too_old_starts_no_compile(machine):
+def test_a_gpu_that_is_too_old_starts_no_compile(machine):
     with pytest.raises(RuntimeError, match=r"needs compute capability 7\.5 or later"):
         machine.start(None, "sm_70").require()
     assert machine.compiled() == []
@@ -185,7 +185,7 @@ def test_the_command_compiles_only_what_the_installed_build_lacks(machine, monke
     assert machine.start("sm_86", "sm_75 sm_89").module.endswith("/sm_75,sm_89/_exl_ext.so")
 
 
-def test_the_command_needs_cards_or_their_names(machine, cli):
+def test_the_command_needs_gpus_or_their_names(machine, cli):
     machine.start(None, "")
     assert "name some with --architectures" in cli("compile")[2]
     assert (
@@ -205,7 +205,7 @@ def test_a_failure_names_its_cause_and_leaves_no_file(monkeypatch, tmp_path):
     assert on_demand.find("_exl_ext", ["sm_86"]) is None
 
 
-def test_cards_are_named_without_starting_them(monkeypatch, tmp_path):
+def test_gpus_are_named_without_starting_them(monkeypatch, tmp_path):
     program = tmp_path / "nvidia-smi"
     program.write_text("#!/bin/sh\nprintf '12.0\\n8.6\\n[N/A]\\n8.6\\n'")
     program.chmod(0o755)

@@ -21,7 +21,7 @@ def failing_plans(layer, x, override):
     """Runs every plan, with one sync for all. Returns those that got a bit wrong, and all of them."""
     expected, plans, flags = layer.expected(x), [], []
     for plan in every_plan(layer, len(x), x.dtype, override):
-        poison_next_output(len(x), layer.n, "cuda", plan.planes)
+        poison_next_output(len(x), layer.n, "cuda", plan.partials)
         flags.append((layer(x) != expected).any())
         plans.append(plan)
     return [str(plan) for plan, wrong in zip(plans, torch.stack(flags).tolist(), strict=True) if wrong], plans
@@ -45,7 +45,7 @@ def test_every_tile_and_split(route, dtypes, make):
             assert failing == [], f"M = {m}"
             assert {plan.splits for plan in plans} >= ({1} if plans[0].loop == "blas" else {1, 2, 3})
             if plans[0].loop == "wgmma":
-                assert {(plan.paired, plan.planes) for plan in plans} >= {(False, 2), (True, 1), (True, 2)}
+                assert {(plan.paired, plan.partials) for plan in plans} >= {(False, 2), (True, 1), (True, 2)}
 
 
 @each_gpu_route
@@ -60,7 +60,7 @@ def test_every_tile_and_split_at_one_exl2_width(route, make):
 
 @each_gpu_route
 @each_layer((LAYOUTS, [(384, 4384, 64), (384, 4384, 128), (2304, 4384, 128)]))
-def test_more_tiles_than_the_card_holds(route, make):
+def test_more_tiles_than_the_gpu_holds(route, make):
     layer = make("cuda", exact=True)
     with route.taken_by(layer, FP16):
         assert failing_plans(layer, layer.small_integers(2221), route.override)[0] == []

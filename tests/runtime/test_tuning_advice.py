@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from fake_card import DEFAULT, PLANS, TARGET, problem
+from fake_gpu import DEFAULT, PLANS, TARGET, problem
 from kernels_py import find_solutions, force_solution
 from kernels_py._runtime.tuning import advisor, table
 from kernels_py._runtime.tuning.table import Row
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture
-def store(card, table_path):
+def store(gpu, table_path):
     def add(m, plan, target=TARGET):
         save(table_path, Row(target, table.Layer.of(problem(m)), m, str(plan), {}))
         advisor.install()
@@ -27,10 +27,10 @@ def served_by(plan):
     return [m for m in range(1, 200) if problem(m).plan() == plan]
 
 
-def test_without_a_file_no_op_calls_back(card, store):
-    assert card.advisor is None
+def test_without_a_file_no_op_calls_back(gpu, store):
+    assert gpu.advisor is None
     store(1, WIDE)
-    assert card.advisor is not None
+    assert gpu.advisor is not None
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_plan_that_does_not_exist_is_named(store):
         assert problem(4).plan() == DEFAULT
 
 
-def test_a_damaged_file_fails_every_product_until_it_is_mended(store, table_path):
+def test_a_damaged_file_fails_every_matmul_until_it_is_mended(store, table_path):
     store(4, WIDE)
     sound = table_path.read_text()
     table_path.write_text(sound + "1,x\n")
@@ -98,7 +98,7 @@ def test_a_damaged_file_fails_every_product_until_it_is_mended(store, table_path
     assert problem(4).plan() == WIDE
 
 
-def test_a_forced_solution_comes_before_the_table(card, store):
+def test_a_forced_solution_comes_before_the_table(gpu, store):
     store(4, WIDE)
     layer = Layer(128, 64, 128, "cpu")
     x = layer.normal(4)
@@ -109,18 +109,18 @@ def test_a_forced_solution_comes_before_the_table(card, store):
         with force_solution(None):
             layer(x)
     layer(x)
-    assert card.ran == [WIDE, DEFAULT, PLANS[0], WIDE, WIDE]
+    assert gpu.ran == [WIDE, DEFAULT, PLANS[0], WIDE, WIDE]
 
 
-def test_find_solutions_needs_one_problem(card):
+def test_find_solutions_needs_one_problem(gpu):
     layer = Layer(128, 64, 128, "cpu")
     with refused("got one that makes 2"):
         find_solutions(lambda: [layer(layer.normal(m)) for m in (1, 2)])
 
 
-def test_a_product_on_the_cpu_has_no_solutions():
+def test_a_matmul_on_the_cpu_has_no_solutions():
     layer = Layer(128, 64, 128, "cpu")
-    with refused("product on a GPU, with M > 0 and N a multiple of 8, got one that makes 0"):
+    with refused("matmul on a GPU, with M > 0 and N a multiple of 8, got one that makes 0"):
         find_solutions(layer, layer.normal(1))
 
 

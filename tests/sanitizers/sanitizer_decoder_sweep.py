@@ -156,7 +156,7 @@ def hostile(routing, slots, experts):
 
 
 def helpers():
-    """The kernels that only a rare product, or the benchmark, launches."""
+    """The kernels that only a rare matmul, or the benchmark, launches."""
     k = 2**17 + 8  # a row that no shared memory holds
     layer = ActOrder(k, 8, k // 3 + 1, "cpu", exact=True)
 

@@ -68,7 +68,7 @@ def sweep(layout):
             for override in every_gpu_path(layer, dtype):
                 for plan in every_plan(layer, m, dtype, override):
                     # No address depends on the dtypes, so they take turns, but every kernel runs.
-                    kernel = *plan[:4], plan.planes > 1, dtype, scale_dtype
+                    kernel = *plan[:4], plan.partials > 1, dtype, scale_dtype
                     if plan.splits in splits and (turn == number % len(DTYPES) or kernel not in kernels):
                         assert torch.equal(matmul(x).cpu(), expected), (case, plan)
                         kernels.add(kernel)

@@ -78,7 +78,7 @@ def test_the_floor_is_memory_or_arithmetic_at_the_best_rate_of_any_shape():
 
 @pytest.mark.parametrize("layout", samples.SAMPLES)
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
-def test_what_bench_times_is_the_product_that_it_checks(device, layout, dtype):
+def test_what_bench_times_is_the_matmul_that_it_checks(device, layout, dtype):
     weights = samples.Weights(1024, 72, 128, torch.empty(0, device=device).device)
     for contender in contenders.ours(layout, dtype).values():
         tensors, bind, dense, _ = contender.prepare(weights)
@@ -158,7 +158,7 @@ def run_on_cpu(small_problems, monkeypatch, capsys):
 def run_matmul(run_on_cpu, monkeypatch):
     monkeypatch.setattr(measure, "dequantize_and_copy_gb_per_s", lambda _: (1.0, 1.0))
     monkeypatch.setattr(measure, "eager_host_us", lambda _: [1.0, 1.0])
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Card 9000")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU 9000")
     small = ["--shapes", "256x64", "128x128", "--rows", "16", "1", "--layouts", "gemm"]
     return lambda *options: run_on_cpu("matmul", *small, *map(str, options))
 
@@ -250,7 +250,7 @@ def test_only_its_own_row_runs_as_ampere_and_it_keeps_the_main_loop(run_matmul, 
 
 
 def test_the_header_says_whether_a_tuning_table_is_in_use(table_path, monkeypatch):
-    here = table.Target("Card 9000", "cuda13.0-abc")
+    here = table.Target("GPU 9000", "cuda13.0-abc")
     layer = table.Layer.of(plans.Problem(CPU, 1, 256, 64, 128))
     monkeypatch.setattr(table.Target, "of", lambda _: here)
     assert "no tuning table" in describe_plans(CPU, None)
@@ -269,7 +269,7 @@ def test_the_chart_has_its_labels_as_text_and_is_the_same_every_time(run_matmul,
     assert first == second
     assert third.startswith(b"\x89PNG")
     texts = [text.text for text in ElementTree.fromstring(first).iterfind(".//{*}text")]
-    assert {"4-bit matmul on Card 9000", "256x64 + 128x128, group 128, calls back to back", "16"} < set(texts)
+    assert {"4-bit matmul on GPU 9000", "256x64 + 128x128, group 128, calls back to back", "16"} < set(texts)
     assert texts[-4:] == ["autoawq-kernels", "machete", "fp16 cuBLAS", "floor at 0 TFLOP/s"]
 
 

@@ -214,7 +214,7 @@ def test_a_wrong_solution_is_reported_and_never_stored(cli, table_path, few_copi
     assert [row.plan for row in table.read(table_path)] == solutions[-1:]
 
 
-def test_dense_products_go_to_tunableops_file(cli, table_path):
+def test_dense_matmuls_go_to_tunableops_file(cli, table_path):
     status, out, err = cli("tune", "--dense", "136x203", "--rows", 1, 3)
     assert status == 0, err
     settings = dict(setting.split("=", 1) for setting in shlex.split(out.splitlines()[-1]))

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from checkpoints import compressed, gptq
-from fake_card import GPU, TARGET
+from fake_gpu import GPU, TARGET
 from kernels_py._cli import build_parser
 from kernels_py._tools import info, tune
 from kernels_py._tools.tune.dense import DenseShape
@@ -168,7 +168,7 @@ def test_a_model_that_cannot_be_tuned_says_why(cli, folder, config, message):
     assert message in err
 
 
-def test_info_says_what_the_table_holds(card, table_path):
+def test_info_says_what_the_table_holds(gpu, table_path):
     assert info._tuning_table(GPU) == f"none; `awq-kernels tune` writes {table_path}"
     table_path.parent.mkdir()
     text = (ROOT / "tests/data/tuning-format-1.csv").read_text()

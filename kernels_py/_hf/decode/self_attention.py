@@ -19,7 +19,7 @@ from kernels_py._ops.rotary import rotary_neox
 
 # Others differ in what they rotate, norm or gate, so they keep transformers' own code.
 _FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-# The kernel's form of the angles rides on transformers' cosines, and is lost if those move to another card.
+# The kernel's form of the angles rides on transformers' cosines, and is lost if those move to another GPU.
 _TABLE = "awq_kernels_table"
 
 

@@ -13,28 +13,28 @@ from kernels_py._hf.modules.blocks import GatedMlp, ScaledActivation, stand_in_f
 from kernels_py._hf.modules.experts import PackedExperts
 from kernels_py._hf.modules.joined import Siblings, share_within
 from kernels_py._hf.modules.linear import Concatenated, PackedLinear
-from kernels_py._hf.modules.packed import Origin, PackedModule, dequantize, give
+from kernels_py._hf.modules.packed import LayerCodec, PackedModule, dequantize, give
 from kernels_py._hf.survey.names import PARTS
 from kernels_py._hf.survey.siblings import SIBLINGS
 from kernels_py._hf.survey.survey import NUMBER, Survey, name_among_experts
-from kernels_py._nn.collectives import Team
+from kernels_py._nn.collectives import ProcessGroup
 
 
-def prepare(model: Any, found: Survey, dtype: torch.dtype, team: Team | None) -> None:
-    splits = sharding.plan_splits(model, found, team) if team else {}
+def prepare(model: Any, found: Survey, dtype: torch.dtype, process_group: ProcessGroup | None) -> None:
+    splits = sharding.plan_splits(model, found, process_group) if process_group else {}
     for path, layer in found.linears.items():
-        model.set_submodule(path, PackedLinear(Origin(layer, splits.get(path)), dtype))
+        model.set_submodule(path, PackedLinear(LayerCodec(layer, splits.get(path)), dtype))
     for path in found.concatenated:
         parent, _, name = path.rpartition(".")
         model.set_submodule(path, Concatenated(model.get_submodule(parent), PARTS[name]))
     for path, layers in found.experts.items():
-        experts = PackedExperts(layers, model.get_submodule(path), dtype, team)
-        for origin in experts.origins.values():
-            if origin.split:
-                sharding.expect_shares(origin.stored, origin.split)
+        experts = PackedExperts(layers, model.get_submodule(path), dtype, process_group)
+        for codec in experts.codecs.values():
+            if codec.split:
+                sharding.expect_shares(codec.stored, codec.split)
         model.set_submodule(path, experts)
-    if team:
-        sharding.split_vocabulary(model, found, team)
+    if process_group:
+        sharding.split_vocabulary(model, found, process_group)
     for path, length in found.activation_scales.items():
         model.set_submodule(path, ScaledActivation(model.get_submodule(path), length))
     _fuse(model)
@@ -112,7 +112,5 @@ def fill(model: Any, found: Survey, shards: Shards, dtype: torch.dtype) -> None:
     for module in list(model.modules()):
         if isinstance(module, PackedModule) and not module.is_filled:
             members = module.siblings.members if isinstance(module, PackedLinear) else [module]
-            origins = [origin for member in members for origin in member.origins.values()]
-            give(
-                module.holder, {each: each.stored.fetch(shards) for each in origins}, module.activation_dtype
-            )
+            codecs = [codec for member in members for codec in member.codecs.values()]
+            give(module.holder, {each: each.stored.fetch(shards) for each in codecs}, module.activation_dtype)

@@ -15,7 +15,7 @@ from kernels_py._hf.load.quantizer import PackedConfig, Request
 from kernels_py._hf.load.sharding import dense_share
 from kernels_py._hf.survey.skeleton import build_skeleton
 from kernels_py._hf.survey.survey import survey
-from kernels_py._nn.collectives import Team
+from kernels_py._nn.collectives import ProcessGroup
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "auto": None}
 
@@ -41,27 +41,29 @@ def load_model(
         reject("dtype", "torch.float16 or torch.bfloat16", repr(dtype))
     if device_map is not None and (device is not None or tensor_parallel):
         reject("device_map", "None, with a device or with tensor_parallel", repr(device_map))
-    team = Team.of(None if tensor_parallel is True else tensor_parallel) if tensor_parallel else None
-    target = _choose_device(device, team) if device_map is None else None
+    process_group = (
+        ProcessGroup.of(None if tensor_parallel is True else tensor_parallel) if tensor_parallel else None
+    )
+    target = _choose_device(device, process_group) if device_map is None else None
 
     checkpoint = open_checkpoint(name_or_folder, revision)
     if checkpoint.scheme is None:
         raise ValueError(f"{name_or_folder} is not quantized; `awq-kernels convert` can round it to 4 bits")
     is_adapted = has_adapter(checkpoint.folder)
-    if is_adapted and team and team.size > 1:
+    if is_adapted and process_group and process_group.size > 1:
         raise ValueError(
             f"{name_or_folder} holds an adapter, which a model that is split over ranks cannot take"
         )
     skeleton = build_skeleton(checkpoint, trust_remote_code)
     found = survey(skeleton, checkpoint)
-    team = team if team and team.size > 1 else None
-    request = Request(checkpoint, found, target, team)
+    process_group = process_group if process_group and process_group.size > 1 else None
+    request = Request(checkpoint, found, target, process_group)
     skeleton.config.quantization_config = PackedConfig(checkpoint.scheme.config, request)
     settings = checkpoint.folder / "generation_config.json"
     model = type(skeleton).from_pretrained(
         None,
         config=skeleton.config,
-        state_dict=dense_share(skeleton, found, checkpoint.shards, team),
+        state_dict=dense_share(skeleton, found, checkpoint.shards, process_group),
         dtype=chosen or checkpoint.natural_dtype(),
         device_map=device_map,
         generation_config=GenerationConfig.from_dict(read_json(settings)) if settings.exists() else None,
@@ -72,13 +74,15 @@ def load_model(
     return model
 
 
-def _choose_device(given: torch.device | str | int | None, team: Team | None) -> torch.device:
+def _choose_device(
+    given: torch.device | str | int | None, process_group: ProcessGroup | None
+) -> torch.device:
     if given is None and not torch.cuda.is_available():
         return torch.device("cpu")
     if given is None:
         given = (
             int(os.environ["LOCAL_RANK"])
-            if team and "LOCAL_RANK" in os.environ
+            if process_group and "LOCAL_RANK" in os.environ
             else torch.cuda.current_device()
         )
     device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)

@@ -19,11 +19,11 @@ from kernels_py._checkpoints.shards import Shards
 from kernels_py._hf.decode import attention
 from kernels_py._hf.load import assembly, sharding
 from kernels_py._hf.load.adapters import has_adapter
-from kernels_py._hf.load.leftovers import Leftovers
 from kernels_py._hf.load.saving import save_pretrained
+from kernels_py._hf.load.unloaded import UnloadedTensors
 from kernels_py._hf.modules.packed import PackedModule
 from kernels_py._hf.survey.survey import Survey, survey
-from kernels_py._nn.collectives import Team
+from kernels_py._nn.collectives import ProcessGroup
 from kernels_py._nn.watched import unwatched
 from kernels_py._runtime.native import extension_of_layout
 
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     checkpoint: Checkpoint
     found: Survey
     device: torch.device | None
-    team: Team | None
+    process_group: ProcessGroup | None
 
     def __deepcopy__(self, memo: Any) -> "Request":  # transformers copies the config that carries it
         return self
@@ -77,7 +77,7 @@ class PackedQuantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         self._is_split = False
         self.given_state: dict[str, torch.Tensor] | None = None  # save_pretrained's argument
-        self._leftovers: Leftovers | None = None
+        self._unloaded: UnloadedTensors | None = None
         self._pending: Request | None = None  # between the two halves of loading
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -95,9 +95,9 @@ class PackedQuantizer(HfQuantizer):
         if request is None:
             checkpoint = self._checkpoint_of(kwargs["checkpoint_files"])
             request = Request(checkpoint, survey(model, checkpoint, allows_other_head=True), None, None)
-        self._pending, self._is_split = request, request.team is not None
+        self._pending, self._is_split = request, request.process_group is not None
         self.validate_environment(device_map={"": request.device} if request.device else kwargs["device_map"])
-        assembly.prepare(model, request.found, self._dtype, request.team)
+        assembly.prepare(model, request.found, self._dtype, request.process_group)
 
     def _checkpoint_of(self, files: list[str] | None) -> Checkpoint:
         if not files:
@@ -132,20 +132,20 @@ class PackedQuantizer(HfQuantizer):
         """An empty packed module weighs what it will hold, so that a device map can be worked out."""
         path, _, name = param_name.rpartition(".")
         if name == "anchor" and isinstance(module := model.get_submodule(path), PackedModule):
-            return 0 if module.is_filled else sum(each.stored.nbytes for each in module.origins.values())
+            return 0 if module.is_filled else sum(each.stored.nbytes for each in module.codecs.values())
         return param.element_size()
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         assert self._pending is not None
-        checkpoint, found, device, team = self._pending
+        checkpoint, found, device, process_group = self._pending
         self._pending = self.quantization_config.request = None
         if device:
             model.to(device)
         assembly.fill(model, found, checkpoint.shards, self._dtype)
-        if team:
-            sharding.sample_alike(model, team)
+        if process_group:
+            sharding.sample_alike(model, process_group)
         else:
-            self._leftovers = Leftovers(model, found, checkpoint.shards, self._dtype)
+            self._unloaded = UnloadedTensors(model, found, checkpoint.shards, self._dtype)
         model.save_pretrained = functools.partial(save_pretrained, model)
         attention.install(model)
         # Saving undoes the renamings that loading used, and transformers saw only the dense tensors' names.
@@ -158,7 +158,7 @@ class PackedQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         state = model.state_dict() if self.given_state is None else self.given_state
         state = {key: unwatched(tensor) for key, tensor in state.items()}
-        return self._leftovers.restore(state) if self._leftovers else state, {}
+        return self._unloaded.restore(state) if self._unloaded else state, {}
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""A mixture's packed experts, in place of transformers' two 3-D parameters."""
+"""An MoE layer's packed experts, in place of transformers' two 3-D parameters."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,15 +12,15 @@ from kernels_py._checkpoints.layer import StoredLayer, blaming
 from kernels_py._formats.registry import LAYOUTS
 from kernels_py._formats.weights import Weights, has_equal_runs, in_layout, join_columns, take_columns
 from kernels_py._hf.modules.blocks import gated, is_silu
-from kernels_py._hf.modules.packed import Held, Origin, PackedModule, Split
+from kernels_py._hf.modules.packed import InnerLinear, LayerCodec, PackedModule, Split
 from kernels_py._hf.survey.names import DOWN, roles_of
 from kernels_py._hf.survey.survey import DenseProjection, name_among_experts
-from kernels_py._nn.collectives import Team
+from kernels_py._nn.collectives import ProcessGroup
 from kernels_py._ops.grouped import BLOCK_SIZE, awq_grouped_gemm
 from kernels_py._ops.routing import MAX_EXPERTS, moe_align, most_blocks
 
 
-class _Stack(Held):
+class _Stack(InnerLinear):
     """A matrix of each expert, in the GEMM layout with a leading axis."""
 
     @classmethod
@@ -63,7 +63,7 @@ class _DenseProjections(nn.Module):
 
 
 class PackedExperts(PackedModule):
-    """Experts that the GEMM layout can hold run as one grouped product. Others, and training, take turns."""
+    """Experts that the GEMM layout can hold run as one grouped GEMM. Others, and training, take turns."""
 
     gate_up: _Stack | None  # only up, where the experts have no gate
     down: _Stack | None
@@ -74,24 +74,22 @@ class PackedExperts(PackedModule):
         layers: Sequence[StoredLayer | DenseProjection],
         original: nn.Module,
         dtype: torch.dtype,
-        team: Team | None,
+        process_group: ProcessGroup | None,
     ) -> None:
         """`layers` are each expert's projections in turn."""
         roles = roles_of(original)
-        origins = {
-            f"{name_among_experts(layer.name)}.": Origin(
-                layer, team and Split("rows" if role == DOWN else "columns", team)
+        codecs = {
+            f"{name_among_experts(layer.name)}.": LayerCodec(
+                layer, process_group and Split("rows" if role == DOWN else "columns", process_group)
             )
             for layer, role in zip(layers, itertools.cycle(roles))
             if isinstance(layer, StoredLayer)
         }
-        super().__init__(origins, dtype)
+        super().__init__(codecs, dtype)
         self._names = [name_among_experts(layer.name) for layer in layers]
-        self._index_of = {
-            origins[f"{name}."]: i for i, name in enumerate(self._names) if f"{name}." in origins
-        }
+        self._index_of = {codecs[f"{name}."]: i for i, name in enumerate(self._names) if f"{name}." in codecs}
         self._per_expert, self.num_experts = len(roles), len(layers) // len(roles)
-        self.act_fn, self._team = original.get_submodule("act_fn"), team
+        self.act_fn, self._process_group = original.get_submodule("act_fn"), process_group
         self.register_module("gate_up", None)
         self.register_module("down", None)
         self.apart = nn.ModuleDict()  # by index among the projections
@@ -106,29 +104,29 @@ class PackedExperts(PackedModule):
         linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
         linear.weight = nn.Parameter(weight.to(self.anchor, copy=True))
         if number not in self._modules:
-            self.add_module(number, _DenseProjections(self.origins.keys()))
+            self.add_module(number, _DenseProjections(self.codecs.keys()))
         self.get_submodule(number).add_module(projection, linear)
 
-    def weights_of(self, origin: Origin) -> Weights:
+    def weights_of(self, codec: LayerCodec) -> Weights:
         if self.gate_up is None:
-            return self._held_apart(origin)._weights()
-        return in_layout(self._in_stack(origin), origin.stored.layout)
+            return self._held_apart(codec)._weights()
+        return in_layout(self._in_stack(codec), codec.stored.layout)
 
-    def hold(self, changes: Mapping[Origin, Weights]) -> None:
+    def hold(self, changes: Mapping[LayerCodec, Weights]) -> None:
         if self.apart:
-            for origin, weights in changes.items():
-                self._held_apart(origin)._become(self._alone(origin, weights))
+            for codec, weights in changes.items():
+                self._held_apart(codec)._become(self._alone(codec, weights))
         elif self.gate_up is not None and all(
-            _fits(w, self._in_stack(origin)) for origin, w in changes.items()
+            _fits(w, self._in_stack(codec)) for codec, w in changes.items()
         ):
-            for origin, weights in changes.items():
+            for codec, weights in changes.items():
                 with torch.inference_mode():  # which may write to either kind of tensor
                     for name, tensor in self._in_gemm(weights).tensors.items():
-                        self._in_stack(origin).tensors[name].copy_(tensor)
+                        self._in_stack(codec).tensors[name].copy_(tensor)
         else:
             if self.gate_up is not None:
                 self.gate_up._expect_no_graph()
-            self._arrange([changes.get(origin) or self.weights_of(origin) for origin in self._index_of])
+            self._arrange([changes.get(codec) or self.weights_of(codec) for codec in self._index_of])
 
     def _arrange(self, weights: Sequence[Weights]) -> None:
         step, apart, gate_up, down = self._per_expert, nn.ModuleDict(), None, None
@@ -144,27 +142,27 @@ class PackedExperts(PackedModule):
                 self.num_experts, lambda expert: joined(step * (expert + 1) - 1, step * (expert + 1))
             )
         else:
-            for (origin, index), each in zip(self._index_of.items(), weights, strict=True):
-                apart[str(index)] = self._alone(origin, each)
+            for (codec, index), each in zip(self._index_of.items(), weights, strict=True):
+                apart[str(index)] = self._alone(codec, each)
         self.apart, self.gate_up, self.down, self.is_filled = apart, gate_up, down, True
 
     def _in_gemm(self, weights: Weights) -> Weights:
         return in_layout(weights.copied_to(self.anchor.device), "gemm")
 
-    def _alone(self, origin: Origin, weights: Weights) -> Held:
-        with blaming(origin.stored.name):
-            return Held._holding(weights.copied_to(self.anchor.device))
+    def _alone(self, codec: LayerCodec, weights: Weights) -> InnerLinear:
+        with blaming(codec.stored.name):
+            return InnerLinear._holding(weights.copied_to(self.anchor.device))
 
-    def _held_apart(self, origin: Origin) -> Held:
-        held = self.apart[str(self._index_of[origin])]
-        assert isinstance(held, Held)
+    def _held_apart(self, codec: LayerCodec) -> InnerLinear:
+        held = self.apart[str(self._index_of[codec])]
+        assert isinstance(held, InnerLinear)
         return held
 
-    def _in_stack(self, origin: Origin) -> Weights:
+    def _in_stack(self, codec: LayerCodec) -> Weights:
         """Views."""
         assert self.gate_up is not None
         assert self.down is not None
-        expert, place = divmod(self._index_of[origin], self._per_expert)
+        expert, place = divmod(self._index_of[codec], self._per_expert)
         if place == self._per_expert - 1:
             return self.down.matrix(expert)
         inner = self.down.in_features
@@ -172,14 +170,14 @@ class PackedExperts(PackedModule):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, shares = hidden_states.to(self.activation_dtype), top_k_weights.float()
-        if self._team:
-            x, shares = self._team.fan_out(x), self._team.fan_out(shares)
+        if self._process_group:
+            x, shares = self._process_group.fan_out(x), self._process_group.fan_out(shares)
         stacks: dict[str, Any] = self._modules  # much quicker than a module's attributes
         if stacks["gate_up"] is None or needs_gradient(x, shares):
             y = self._in_turns(x, top_k_index, shares)
         else:
             y = self._at_once(stacks["gate_up"], stacks["down"], x, top_k_index, shares)
-        return (self._team.add_up(y) if self._team else y).to(hidden_states.dtype)
+        return (self._process_group.add_up(y) if self._process_group else y).to(hidden_states.dtype)
 
     def _at_once(self, gate_up: _Stack, down: _Stack, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         slots = chosen.numel()
@@ -228,7 +226,7 @@ class PackedExperts(PackedModule):
     ) -> None:
         strays = (key[len(prefix) :] for key in state_dict if key.startswith(prefix) and ".lora_" in key)
         if any(
-            f"{name_among_experts(key.partition('.lora_')[0])}." in self.origins or not key[0].isdigit()
+            f"{name_among_experts(key.partition('.lora_')[0])}." in self.codecs or not key[0].isdigit()
             for key in strays
         ):
             # peft would only warn.

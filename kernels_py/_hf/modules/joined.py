@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from kernels_py._checkpoints.layer import blaming
 from kernels_py._formats.weights import Weights, can_join, join_columns, take_columns
 from kernels_py._hf.modules.edits import has_hooks, has_stock_forward, own_forward
-from kernels_py._hf.modules.packed import Held, Origin, give
+from kernels_py._hf.modules.packed import InnerLinear, LayerCodec, give
 
 if TYPE_CHECKING:
     from kernels_py._hf.modules.linear import PackedLinear
@@ -25,7 +25,7 @@ class Siblings:
         self.widths: list[int] = []
         self._names: Sequence[str] = ()
         self._may_share = self._trusts_parent = False
-        # One attribute, so that a call from another thread can only cause a product to be repeated.
+        # One attribute, so that a call from another thread can only cause a matmul to be repeated.
         self._waiting: tuple[Tensor, object, dict[int, Tensor]] | None = None
         for index, member in enumerate(members):
             member.siblings, member.index = self, index
@@ -34,45 +34,45 @@ class Siblings:
         self._names = names
         parent.register_load_state_dict_pre_hook(self._load_together)
 
-    def weights_of(self, origin: Origin) -> Weights:
-        index = next(member.index for member in self.members if member.origins[""] is origin)
-        product, start, count = self.columns_of(index)
-        return take_columns(product._weights(), start, count)
+    def weights_of(self, codec: LayerCodec) -> Weights:
+        index = next(member.index for member in self.members if member.codecs[""] is codec)
+        matmul, start, count = self.columns_of(index)
+        return take_columns(matmul._weights(), start, count)
 
-    def hold(self, changes: Mapping[Origin, Weights]) -> None:
+    def hold(self, changes: Mapping[LayerCodec, Weights]) -> None:
         parts = []
         for member in self.members:
-            origin = member.origins[""]
-            parts.append((changes.get(origin) or self.weights_of(origin)).copied_to(member.anchor.device))
+            codec = member.codecs[""]
+            parts.append((changes.get(codec) or self.weights_of(codec)).copied_to(member.anchor.device))
         are_joined = len(parts) > 1 and can_join(parts)
         widths = [part.n for part in parts]
-        products = []
+        matmuls = []
         for member, part in zip(self.members, [join_columns(parts)] if are_joined else parts, strict=False):
-            with blaming(member.origins[""].stored.name):
-                products.append(Held._holding(part))
-        present = [member.product for member in self.members if member.product is not None]
-        if len(present) == len(products):
-            for old, new in zip(present, products, strict=True):
+            with blaming(member.codecs[""].stored.name):
+                matmuls.append(InnerLinear._holding(part))
+        present = [member.matmul for member in self.members if member.matmul is not None]
+        if len(present) == len(matmuls):
+            for old, new in zip(present, matmuls, strict=True):
                 old._become(new)
             return
         for old in present:
             old._expect_no_graph()
-        for member, product in itertools.zip_longest(self.members, products):
-            member.product, member.is_filled = product, True
+        for member, matmul in itertools.zip_longest(self.members, matmuls):
+            member.matmul, member.is_filled = matmul, True
         self.are_joined, self.widths = are_joined, widths
 
     def _load_together(self, parent: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """One at a time, act-order layers would part and join again, at a new address."""
-        changes: dict[Origin, dict[str, Tensor]] = {}
+        changes: dict[LayerCodec, dict[str, Tensor]] = {}
         for name, member in zip(self._names, self.members, strict=True):
             if parent._modules.get(name) is member and not member._load_state_dict_pre_hooks:
                 changes |= member.changes_in(state_dict, f"{prefix}{name}.")
         give(self, changes, self.members[0].activation_dtype)
 
-    def columns_of(self, index: int) -> tuple[Held, int, int]:
-        product = self.members[0 if self.are_joined else index].product
-        assert product is not None
-        return product, sum(self.widths[:index]) if self.are_joined else 0, self.widths[index]
+    def columns_of(self, index: int) -> tuple[InnerLinear, int, int]:
+        matmul = self.members[0 if self.are_joined else index].matmul
+        assert matmul is not None
+        return matmul, sum(self.widths[:index]) if self.are_joined else 0, self.widths[index]
 
     def open(self, parent: nn.Module, trusts_parent: bool) -> None:
         """Until `close`, they share. `trusts_parent` says that its own code leaves their input alone."""

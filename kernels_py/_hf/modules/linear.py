@@ -1,4 +1,4 @@
-"""A model's packed linear layers, which keep their names even where several share one product."""
+"""A model's packed linear layers, which keep their names even where several share one matmul."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -8,23 +8,23 @@ from torch import Tensor, nn
 
 from kernels_py._hf.modules.edits import is_unedited
 from kernels_py._hf.modules.joined import Siblings
-from kernels_py._hf.modules.packed import Held, Origin, PackedModule
+from kernels_py._hf.modules.packed import InnerLinear, LayerCodec, PackedModule
 from kernels_py._nn.watched import watched
 
 
 class PackedLinear(PackedModule, nn.Linear):
     """It is an nn.Linear so that peft, and others that look for linear layers, take it as one."""
 
-    product: Held | None  # the first of joined siblings has theirs
+    matmul: InnerLinear | None  # the first of joined siblings has theirs
 
-    def __init__(self, origin: Origin, dtype: torch.dtype) -> None:
-        super().__init__({"": origin}, dtype)
-        self.split = origin.split
-        self.in_features, self.out_features, _ = origin.stored.features
-        self.register_module("product", None)
+    def __init__(self, codec: LayerCodec, dtype: torch.dtype) -> None:
+        super().__init__({"": codec}, dtype)
+        self.split = codec.split
+        self.in_features, self.out_features, _ = codec.stored.features
+        self.register_module("matmul", None)
         self.siblings = Siblings([self])
         self.index = 0  # among them
-        self._absent_names = frozenset({"weight", "bias", *origin.stored.entries})
+        self._absent_names = frozenset({"weight", "bias", *codec.stored.entries})
 
     @property
     def holder(self) -> Siblings:
@@ -40,11 +40,11 @@ class PackedLinear(PackedModule, nn.Linear):
     @property
     def bias(self) -> Tensor | None:  # type: ignore[override]
         if not self.is_filled:
-            return self._stand_in(self.out_features) if self.origins[""].stored.features.has_bias else None
-        product, start, count = self.siblings.columns_of(self.index)
-        if product.bias is None:
+            return self._stand_in(self.out_features) if self.codecs[""].stored.features.has_bias else None
+        matmul, start, count = self.siblings.columns_of(self.index)
+        if matmul.bias is None:
             return None
-        part = product.bias[start : start + count]  # a new view, on which `.data = ...` would be lost
+        part = matmul.bias[start : start + count]  # a new view, on which `.data = ...` would be lost
         return part if self.split or torch.compiler.is_compiling() else watched(part, self, "bias")
 
     def _stand_in(self, *shape: int) -> Tensor:
@@ -56,25 +56,25 @@ class PackedLinear(PackedModule, nn.Linear):
         return siblings.output_of(self.index, input) if siblings.are_joined else self.multiply(input)
 
     def multiply(self, x: Tensor) -> Tensor:
-        """By this module's own product."""
-        product = self._modules["product"]
-        assert isinstance(product, Held)
+        """By this module's own matmul."""
+        matmul = self._modules["matmul"]
+        assert isinstance(matmul, InnerLinear)
         if x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type):
             return self.multiply(x.to(self.activation_dtype)).float()  # peft makes the norms float32
         if self.split is None:
-            return product.forward(x)
+            return matmul.forward(x)
         if self.split.axis == "columns":
-            return product.forward(self.split.team.fan_out(x))
-        return self.split.team.add_up(product.forward(x))
+            return matmul.forward(self.split.process_group.fan_out(x))
+        return self.split.process_group.add_up(matmul.forward(x))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedLinear":
         super()._apply(fn, recurse)
-        if self.is_filled and self.product is None:  # the sibling that has it may have been replaced
+        if self.is_filled and self.matmul is None:  # the sibling that has it may have been replaced
             self.siblings.columns_of(self.index)[0].to(self.anchor.device)
         return self
 
     def extra_repr(self) -> str:
-        stored = self.origins[""].stored
+        stored = self.codecs[""].stored
         return f"in_features={self.in_features}, out_features={self.out_features}, format={stored.format!r}"
 
 

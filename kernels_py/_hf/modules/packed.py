@@ -11,22 +11,22 @@ from kernels_py._base.arguments import FLOAT_DTYPES
 from kernels_py._checkpoints.formats import FORMATS
 from kernels_py._checkpoints.layer import Features, StoredLayer, blaming, for_activations
 from kernels_py._formats.weights import Weights, column_share, row_share
-from kernels_py._nn.collectives import Team
+from kernels_py._nn.collectives import ProcessGroup
 from kernels_py._nn.linear import QuantLinear
 from kernels_py._nn.watched import unwatched, watched
 
 
 class Split(NamedTuple):
     axis: Literal["columns", "rows"]
-    team: Team
+    process_group: ProcessGroup
 
     def share_of(self, weights: Weights) -> Weights:
         return (column_share if self.axis == "columns" else row_share)(
-            weights, self.team.rank, self.team.size
+            weights, self.process_group.rank, self.process_group.size
         )
 
 
-class Held(QuantLinear):
+class InnerLinear(QuantLinear):
     """The form that the kernels read. Its owner saves and loads it, in the checkpoint's form."""
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -41,7 +41,7 @@ class Reading(NamedTuple):
     kept: dict[str, Tensor]  # small tensors that the weights would not give back
 
 
-class Origin:
+class LayerCodec:
     """A layer's way from its checkpoint's tensors, and back to the same bits."""
 
     def __init__(self, stored: StoredLayer, split: Split | None) -> None:
@@ -83,20 +83,20 @@ class Origin:
 class Holder(Protocol):
     """Keeps the weights of layers that run together."""
 
-    def weights_of(self, origin: Origin) -> Weights:
+    def weights_of(self, codec: LayerCodec) -> Weights:
         """In its layout."""
 
-    def hold(self, changes: Mapping[Origin, Weights]) -> None:
-        """Copies them, to the present addresses where it can. The first call gives every origin's."""
+    def hold(self, changes: Mapping[LayerCodec, Weights]) -> None:
+        """Copies them, to the present addresses where it can. The first call gives every codec's."""
 
 
-def give(holder: Holder, tensors: Mapping[Origin, Mapping[str, Tensor]], dtype: torch.dtype) -> None:
+def give(holder: Holder, tensors: Mapping[LayerCodec, Mapping[str, Tensor]], dtype: torch.dtype) -> None:
     """`tensors` are in the checkpoint's form."""
-    readings = {origin: origin.read(own, dtype) for origin, own in tensors.items()}
+    readings = {codec: codec.read(own, dtype) for codec, own in tensors.items()}
     if readings:
-        holder.hold({origin: reading.weights for origin, reading in readings.items()})
-    for origin, reading in readings.items():
-        origin.kept = reading.kept
+        holder.hold({codec: reading.weights for codec, reading in readings.items()})
+    for codec, reading in readings.items():
+        codec.kept = reading.kept
 
 
 class PackedModule(nn.Module):
@@ -106,10 +106,10 @@ class PackedModule(nn.Module):
     # Of the dense module's tensors and the checkpoint's. Nothing would read an attribute of such a name.
     _absent_names: frozenset[str] = frozenset()
 
-    def __init__(self, origins: Mapping[str, Origin], dtype: torch.dtype) -> None:
-        """The keys of `origins` go between this module's prefix and the tensors' names."""
+    def __init__(self, codecs: Mapping[str, LayerCodec], dtype: torch.dtype) -> None:
+        """The keys of `codecs` go between this module's prefix and the tensors' names."""
         nn.Module.__init__(self)
-        self.origins, self.is_filled, self._loaded_dtype = dict(origins), False, dtype
+        self.codecs, self.is_filled, self._loaded_dtype = dict(codecs), False, dtype
         # Gets the device and the dtype that the module is given, even while it is empty.
         self.register_buffer("anchor", torch.empty(1, dtype=dtype), persistent=False)
         self._is_hf_initialized = True
@@ -130,29 +130,29 @@ class PackedModule(nn.Module):
         super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for infix, origin in self.origins.items() if self.is_filled else ():
-            for name, tensor in origin.write(self.holder.weights_of(origin)).items():
+        for infix, codec in self.codecs.items() if self.is_filled else ():
+            for name, tensor in codec.write(self.holder.weights_of(codec)).items():
                 destination[prefix + infix + name] = watched(tensor, self, infix + name, is_a_copy=True)
 
     def _after_write(self, name: str, tensor: Tensor) -> None:
         give(self.holder, self.changes_in({name: tensor}, ""), self.activation_dtype)
 
-    def changes_in(self, state_dict: Mapping[str, Any], prefix: str) -> dict[Origin, dict[str, Tensor]]:
-        """All the tensors of each origin that `state_dict` changes."""
+    def changes_in(self, state_dict: Mapping[str, Any], prefix: str) -> dict[LayerCodec, dict[str, Tensor]]:
+        """All the tensors of each codec that `state_dict` changes."""
         changes = {}
-        for infix, origin in self.origins.items():
+        for infix, codec in self.codecs.items():
             keys = {
-                name: key for name in origin.stored.entries if (key := prefix + infix + name) in state_dict
+                name: key for name in codec.stored.entries if (key := prefix + infix + name) in state_dict
             }
             if not keys:
                 continue
-            present = origin.write(self.holder.weights_of(origin))
+            present = codec.write(self.holder.weights_of(codec))
             incoming = {name: unwatched(state_dict[key]).to(present[name]) for name, key in keys.items()}
             for name, tensor in incoming.items():
                 if (wanted := present[name].shape) != tensor.shape:
                     raise RuntimeError(f"{keys[name]} has the shape {list(tensor.shape)}, not {list(wanted)}")
             if changed := [name for name, tensor in incoming.items() if not tensor.equal(present[name])]:
-                changes[origin] = present | incoming
+                changes[codec] = present | incoming
                 self._revisions.update(infix + name for name in changed)
         return changes
 
@@ -170,7 +170,7 @@ class PackedModule(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
         )
-        keys = {prefix + infix + name for infix, each in self.origins.items() for name in each.stored.entries}
+        keys = {prefix + infix + name for infix, each in self.codecs.items() for name in each.stored.entries}
         missing_keys += sorted(keys - state_dict.keys())
         unexpected_keys += [key for key in unknown if key not in keys]
         give(self.holder, self.changes_in(state_dict, prefix), self.activation_dtype)

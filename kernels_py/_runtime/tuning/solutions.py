@@ -1,4 +1,4 @@
-"""A product's valid plans, and running one by its index."""
+"""A matmul's valid plans, and running one by its index."""
 
 import contextlib
 from collections.abc import Callable
@@ -9,14 +9,14 @@ from kernels_py._runtime.tuning.advisor import listening
 
 
 def find_solutions(function: Callable[..., object], /, *args: object, **kwargs: object) -> list[str]:
-    """Calls `function` once, and describes each valid plan of the quantized CUDA product that it makes.
+    """Calls `function` once, and describes each valid plan of the quantized CUDA matmul that it makes.
 
     A plan's position is its index for `force_solution`, for this GPU, build, shape and dtype.
     """
     with listening() as heard:
         function(*args, **kwargs)
     if len(problems := set(heard)) != 1:
-        expected = "a call that makes one quantized product on a GPU, with M > 0 and N a multiple of 8"
+        expected = "a call that makes one quantized matmul on a GPU, with M > 0 and N a multiple of 8"
         reject("function", expected, f"one that makes {len(problems)}")
     return [str(plan) for plan in problems.pop().candidates()]
 

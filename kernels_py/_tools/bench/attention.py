@@ -128,7 +128,7 @@ def _time_cell(
     floor = measure.read_floor_us(keys.nbytes + values.nbytes)
     try:
         rival = time("cuDNN", _sdpa(q, keys, values), expected)
-    except RuntimeError as error:  # it does not serve every card
+    except RuntimeError as error:  # it does not serve every GPU
         rival = None
         print(f"cuDNN failed at {cell}: {error!r}", file=sys.stderr)
     ours = time("single_query_attention", _single_query(q, keys, values), expected)

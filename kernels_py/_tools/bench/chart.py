@@ -51,7 +51,7 @@ def require_writable(path: Path) -> None:
 
 def write(
     path: Path,
-    card: str,
+    gpu: str,
     layers: Sequence[tuple[int, int, int]],
     rows: Sequence[int],
     total: Table,
@@ -66,7 +66,7 @@ def write(
         axes = figure.subplots()
         _draw_lines(axes, rows, total, floor)
         _draw_scales(axes, rows)
-        axes.set_title(f"4-bit matmul on {card}", fontweight="bold", pad=22)
+        axes.set_title(f"4-bit matmul on {gpu}", fontweight="bold", pad=22)
         axes.text(0.5, 1.02, _describe(layers), transform=axes.transAxes, ha="center", fontsize=9)
         axes.legend(loc="upper left", edgecolor="none", framealpha=0.9)
         figure.savefig(path, dpi=150, metadata={"Date": None})

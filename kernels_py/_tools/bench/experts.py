@@ -1,4 +1,4 @@
-"""The grouped product against the read floor of the active experts, and the routing before it."""
+"""The grouped GEMM against the read floor of the active experts, and the routing before it."""
 
 import argparse
 import functools
@@ -13,7 +13,7 @@ from kernels_py._base.arguments import resolve_group_size
 from kernels_py._tools.bench import measure
 from kernels_py._tools.bench.tables import print_table
 from kernels_py._tools.harness import formulas, options, timing
-from kernels_py._tools.harness.moe import BLOCK_SIZE, Choice, Experts, Routing, grouped_product, rotation
+from kernels_py._tools.harness.moe import BLOCK_SIZE, Choice, Experts, Routing, grouped_gemm, rotation
 from kernels_py._tools.harness.samples import Weights
 
 
@@ -27,7 +27,7 @@ class Block(NamedTuple):
 
 BLOCKS = (Block(8, 2, [(4096, 28672), (14336, 4096)]), Block(128, 8, [(2048, 1536), (768, 2048)]))
 TOKENS = (1, 16, 256, 2048)
-PRODUCT_COLUMNS = (
+MATMUL_COLUMNS = (
     ("active experts", 0),
     ("MB", 1),
     ("read floor", 1),
@@ -49,19 +49,19 @@ def _report(group_sizes: dict[int, int], dtype: torch.dtype, device: torch.devic
     for block in BLOCKS:
         generator = torch.Generator(device).manual_seed(0)
         logits = {t: torch.randn(t, block.experts, generator=generator, device=device) for t in TOKENS}
-        products = {}
+        matmuls = {}
         for (k, n), is_second in zip(block.layers, (False, True), strict=True):
             experts = Experts(block.experts, Weights(k, n, group_sizes[k], device))
             for tokens in TOKENS:
                 x = torch.randn(tokens, block.top if is_second else 1, k, dtype=dtype, device=device)
                 weights, ids = formulas.top_k(logits[tokens], block.top)
-                products[f"{k}x{n}, T={tokens}"] = _time_product(experts, x, weights.float(), ids, is_second)
+                matmuls[f"{k}x{n}, T={tokens}"] = _time_matmul(experts, x, weights.float(), ids, is_second)
         title = f"top {block.top} of {block.experts}"
-        print_table(title, PRODUCT_COLUMNS, products)
+        print_table(title, MATMUL_COLUMNS, matmuls)
         print_table(title, ROUTING_COLUMNS, {f"T={t}": _time_routing(logits[t], block.top) for t in TOKENS})
 
 
-def _time_product(
+def _time_matmul(
     experts: Experts, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, weighted: bool
 ) -> list[float]:
     active = len(ids.unique())
@@ -69,7 +69,7 @@ def _time_product(
     turns = list(itertools.islice(rotation(experts, ids), timing.copies_past_l2(nbytes)))
     calls = [
         functools.partial(
-            grouped_product, x, tensors, weights, Routing.expected(renamed, experts.count), weighted
+            grouped_gemm, x, tensors, weights, Routing.expected(renamed, experts.count), weighted
         )
         for tensors, renamed in turns
     ]
@@ -78,7 +78,7 @@ def _time_product(
     expected = experts.expected(x[sample], turns[-1][1][sample]) * (
         weights[sample, :, None] if weighted else 1
     )
-    measure.require_close(calls[-1]()[sample], expected, f"from the grouped product on {k}x{n}, T={len(x)}")
+    measure.require_close(calls[-1]()[sample], expected, f"from the grouped GEMM on {k}x{n}, T={len(x)}")
     floor, ours = measure.read_floor_us(nbytes), timing.device_us(calls)
     return [active, nbytes / 1e6, floor, ours, ours / floor, 2 * ids.numel() * k * n / ours / 1e6]
 

@@ -1,4 +1,4 @@
-"""Routing and the grouped product."""
+"""Routing and the grouped GEMM."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from kernels_py._base.arguments import name_of
 from kernels_py._runtime.plans import Problem
 from kernels_py._tools.check.cases import DTYPES, FLOAT32_ROUNDOFF, Case, loops_of, on_loop, rounded
 from kernels_py._tools.harness import formulas
-from kernels_py._tools.harness.moe import BLOCK_SIZE, Choice, Experts, Routing, grouped_product
+from kernels_py._tools.harness.moe import BLOCK_SIZE, Choice, Experts, Routing, grouped_gemm
 from kernels_py._tools.harness.samples import Weights
 
 ROUTERS = ((1, 8, 2), (70, 8, 2), (13, 300, 8))  # tokens, experts, and how many a token takes
@@ -24,7 +24,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     for tokens, experts, top in ROUTERS:
         yield from _routing(torch.randn(tokens, experts, generator=generator), top, device)
     for layer, dtypes in itertools.product(LAYERS, DTYPES):
-        yield from _products(Weights(*layer, torch.device("cpu"), exact=True), *dtypes, device)
+        yield from _matmuls(Weights(*layer, torch.device("cpu"), exact=True), *dtypes, device)
 
 
 def _routing(logits: torch.Tensor, top: int, device: torch.device) -> Iterator[Case]:
@@ -52,7 +52,7 @@ def _routing(logits: torch.Tensor, top: int, device: torch.device) -> Iterator[C
     )
 
 
-def _products(
+def _matmuls(
     weights: Weights, dtype: torch.dtype, scale_dtype: torch.dtype, device: torch.device
 ) -> Iterator[Case]:
     """Exact, as the matmuls' cases are: the routing weights are powers of two as well."""
@@ -76,6 +76,6 @@ def _products(
             yield Case(
                 f"experts, grouped_gemm_forward ({loop or 'plain PyTorch'})",
                 f"{name_of(dtype)} x, T = {tokens}, mul_weights = {weighted}, {layer}",
-                functools.partial(on_loop, loop, grouped_product, *arguments),
+                functools.partial(on_loop, loop, grouped_gemm, *arguments),
                 expected.to(dtype),
             )

@@ -1,4 +1,4 @@
-"""Which layouts this build and this card can serve."""
+"""Which layouts this build and this GPU can serve."""
 
 import torch
 
@@ -8,7 +8,7 @@ from kernels_py._runtime.native import extensions
 
 
 def is_optional(extension: str) -> bool:
-    """A build for the oldest cards alone leaves it out."""
+    """A build for the oldest GPUs alone leaves it out."""
     return EXTENSIONS[extension].oldest_capability > OLDEST
 
 

@@ -1,4 +1,4 @@
-"""A random mixture of experts, and the routing tensors as clients make them."""
+"""A random MoE layer, and the routing tensors as clients make them."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -64,7 +64,7 @@ class Experts:
         return (x.float() @ self.dense).expand(columns.shape).gather(2, columns)
 
 
-def grouped_product(
+def grouped_gemm(
     x: torch.Tensor, tensors: Sequence[torch.Tensor], weights: torch.Tensor, routing: Routing, weighted: bool
 ) -> torch.Tensor:
     qweight, scales, qzeros = tensors

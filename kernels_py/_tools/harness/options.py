@@ -35,6 +35,6 @@ def choose_device(name: str | None) -> torch.device:
 def describe_device(device: torch.device) -> str:
     if device.type != "cuda":
         return str(device)
-    card = torch.cuda.get_device_properties(device)
-    kind = card.gcnArchName if torch.version.hip else f"compute capability {card.major}.{card.minor}"
-    return f"{device} ({card.name}, {kind})"
+    gpu = torch.cuda.get_device_properties(device)
+    kind = gpu.gcnArchName if torch.version.hip else f"compute capability {gpu.major}.{gpu.minor}"
+    return f"{device} ({gpu.name}, {kind})"

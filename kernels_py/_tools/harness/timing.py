@@ -15,7 +15,7 @@ L2_MULTIPLE = 8
 MOST_COPIES = 512
 SHORTEST_GRAPH_MS = 0.6  # makes the gap between two replays negligible
 BUDGET_MS = 30
-REST_SECONDS = 0.1  # a card under unbroken load lowers its clock
+REST_SECONDS = 0.1  # a GPU under unbroken load lowers its clock
 RACE_LAPS = 5
 
 
@@ -114,7 +114,7 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 
 def _replay_ms(graph: torch.cuda.CUDAGraph, count: int) -> list[float]:
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
-    for mark in marks:  # the first replay is untimed, and keeps the card busy while the rest are queued
+    for mark in marks:  # the first replay is untimed, and keeps the GPU busy while the rest are queued
         graph.replay()
         mark.record()
     torch.cuda.synchronize()

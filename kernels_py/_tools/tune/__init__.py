@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         tuner = Tuner(table.location(), device) if jobs else None  # a damaged table stops the command here
         if wanted.dense:
             setting = dense.tune(wanted.dense, rows, options.DTYPES[wanted.dtype], device, table.location())
-            print(f"To use the dense products' results, run your program with\n  {setting}", flush=True)
+            print(f"To use the dense matmuls' results, run your program with\n  {setting}", flush=True)
         if tuner:
             tuner.run(jobs, rows)
             print(*tuner.summary(), sep="\n")
@@ -78,7 +78,7 @@ def jobs_for(wanted: Model, arguments: argparse.Namespace) -> Iterator[Job]:
 
 def _misfit(layout: str, shape: Shape, group_size: int) -> str | None:
     if shape.experts and not SAMPLES[layout].layout.has_grouped_op:
-        return "the grouped product needs the gemm layout"
+        return "the grouped GEMM needs the gemm layout"
     if shape.n % 8 != 0:
         return "N is not a multiple of 8"
     if shape.k % group_size != 0:

@@ -1,4 +1,4 @@
-"""Tunes unquantized products through torch's TunableOp, which keeps a file of its own."""
+"""Tunes unquantized matmuls through torch's TunableOp, which keeps a file of its own."""
 
 import hashlib
 import shlex
@@ -25,9 +25,7 @@ def tune(
     """Returns the environment in which a process uses the results."""
     tunable.tuning_enable()
     if not tunable.tuning_is_enabled():
-        raise ValueError(
-            "PYTORCH_TUNABLEOP_TUNING=0 forbids tuning dense products; unset it for this command"
-        )
+        raise ValueError("PYTORCH_TUNABLEOP_TUNING=0 forbids tuning dense matmuls; unset it for this command")
     # TunableOp ignores a file from other library versions, and yet appends to it. So each gets its own.
     versions = repr((torch.cuda.get_device_name(device), sorted(tunable.get_validators())))
     name = table.with_name(f"{table.stem}-dense-{hashlib.sha256(versions.encode()).hexdigest()[:8]}-%d.csv")
@@ -47,7 +45,7 @@ def tune(
 def _multiply(
     shapes: Sequence[DenseShape], rows: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> None:
-    """TunableOp tunes and saves each product that its file lacks."""
+    """TunableOp tunes and saves each matmul that its file lacks."""
     with tqdm(total=len(shapes) * len(rows), desc="dense", unit="problem") as progress:
         for k, n, has_bias in shapes:
             weight = torch.randn(n, k, dtype=dtype, device=device).mul_(k**-0.5)

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face model's products from its configuration alone."""
+"""Reads a Hugging Face model's matmuls from its configuration alone."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -101,7 +101,7 @@ def _fused(layers: Mapping[str, Shape]) -> Iterator[Shape]:
 
 
 def _experts(model: torch.nn.Module, config: Any) -> Iterator[Shape]:
-    """Each expert as layers of its own, then all of them in the grouped product."""
+    """Each expert as layers of its own, then all of them in the grouped GEMM."""
     for name, stack in model.named_parameters():
         if name.endswith(".down_proj") and stack.dim() == 3:
             hidden = config.hidden_size

@@ -1,4 +1,4 @@
-"""Tunes the quantized products that the table lacks, and saves each as soon as it is measured."""
+"""Tunes the quantized matmuls that the table lacks, and saves each as soon as it is measured."""
 
 import statistics
 import sys

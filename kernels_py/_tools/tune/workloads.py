@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 
 from kernels_py._tools.harness import formulas, timing
-from kernels_py._tools.harness.moe import Experts, Routing, grouped_product, rotation
+from kernels_py._tools.harness.moe import Experts, Routing, grouped_gemm, rotation
 from kernels_py._tools.harness.samples import SAMPLES, Exl2, Matmul, Weights
 
 
 class Shape(NamedTuple):
     k: int
     n: int
-    experts: int = 0  # of a grouped product
+    experts: int = 0  # of a grouped GEMM
     top: int = 1  # how many of them a token takes
 
     def __str__(self) -> str:
@@ -36,7 +36,7 @@ class Job(NamedTuple):
 
 
 class Trial(NamedTuple):
-    matmuls: Sequence[Matmul]  # one product, on enough copies of the weights to pass L2
+    matmuls: Sequence[Matmul]  # one matmul, on enough copies of the weights to pass L2
     x: torch.Tensor
     expected: torch.Tensor  # from the first of them
 
@@ -75,7 +75,7 @@ class Linear(Workload):
             yield Trial(matmuls, x, expected)
 
 
-class Mixture(Workload):
+class Moe(Workload):
     """Tokens choose their experts uniformly."""
 
     def __init__(self, job: Job, device: torch.device) -> None:
@@ -88,9 +88,9 @@ class Mixture(Workload):
         shares, ids = formulas.top_k(logits, top)
         active_bytes = len(ids.unique()) * sum(tensor[0].nbytes for tensor in self.experts.tensors)
         turns = list(itertools.islice(rotation(self.experts, ids), timing.copies_past_l2(active_bytes)))
-        product = functools.partial(grouped_product, weights=shares.float(), weighted=False)
+        matmul = functools.partial(grouped_gemm, weights=shares.float(), weighted=False)
         matmuls = [
-            functools.partial(product, tensors=tensors, routing=Routing.expected(renamed, count))
+            functools.partial(matmul, tensors=tensors, routing=Routing.expected(renamed, count))
             for tensors, renamed in turns
         ]
         x = self.small_integers(tokens, top, k)
@@ -98,4 +98,4 @@ class Mixture(Workload):
 
 
 def prepare(job: Job, device: torch.device) -> Workload:
-    return (Mixture if job.shape.experts else Linear)(job, device)
+    return (Moe if job.shape.experts else Linear)(job, device)

@@ -1,4 +1,4 @@
-"""Products and dequantizations that version 0.0.9 got wrong, refused, or crashed on."""
+"""Matmuls and dequantizations that version 0.0.9 got wrong, refused, or crashed on."""
 
 import pytest
 import torch
@@ -47,7 +47,7 @@ def test_decode_computes_each_batch_that_autoawq_sends_it(device, m):
 
 @each_view
 @each_kind(FUNCTIONS)
-def test_a_product_reads_strided_tensors(device, kind, view):
+def test_a_matmul_reads_strided_tensors(device, kind, view):
     layer = kind(256, 128, 128, device, exact=True)
     x, matmul = layer.small_integers(5), layer.bind(*layer.with_live(lambda tensor, _: view(tensor)))
     assert_same([layer(view(x)), matmul(x)], [layer.expected(x)] * 2)
@@ -55,21 +55,21 @@ def test_a_product_reads_strided_tensors(device, kind, view):
 
 @each_view
 @pytest.mark.parametrize("name", ["x", "qweight", "scales", "qzeros"])
-def test_a_grouped_product_reads_strided_tensors(device, view, name):
+def test_a_grouped_gemm_reads_strided_tensors(device, view, name):
     call = Grouped(Experts(4, 256, 64, 128, device), uniform_ids(5, 2, 4), shared=False)
     call.verify(**{name: view(call[name])})
 
 
 @each_scale_dtype
 @each_kind(FUNCTIONS)
-def test_a_product_keeps_the_range_of_bf16(device, kind, scale_dtype):
+def test_a_matmul_keeps_the_range_of_bf16(device, kind, scale_dtype):
     layer = kind(256, 128, 128, device, scale_dtype, exact=True)
     x = layer.small_integers(5, BF16) * 2**20
     assert_same(layer(x), layer.expected(x))
 
 
 @each_scale_dtype
-def test_a_grouped_product_keeps_the_range_of_bf16(device, scale_dtype):
+def test_a_grouped_gemm_keeps_the_range_of_bf16(device, scale_dtype):
     call = Grouped(Experts(4, 256, 64, 128, device, scale_dtype), uniform_ids(5, 2, 4), BF16)
     call.verify(x=call["x"] * 2**20)
 
@@ -110,7 +110,7 @@ def test_dequantize_writes_all_of_an_n_that_is_no_multiple_of_64(device, n):
 
 
 @pytest.mark.parametrize("n", [8, 56, 96, 1440])
-def test_a_grouped_product_writes_all_of_an_n_that_is_no_multiple_of_64(device, n):
+def test_a_grouped_gemm_writes_all_of_an_n_that_is_no_multiple_of_64(device, n):
     Grouped(Experts(4, 256, n, 128, device), uniform_ids(9, 2, 4)).verify()
 
 

@@ -11,7 +11,7 @@ from kernels_py._hf.modules.packed import dequantize
 from kernels_py._hf.survey.survey import Survey
 
 
-class Leftovers:
+class UnloadedTensors:
     def __init__(self, model: Any, found: Survey, shards: Shards, dtype: torch.dtype) -> None:
         """`model` has its dense weights, in `dtype` unless transformers keeps some wider."""
         state = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())

@@ -1,4 +1,4 @@
-"""Each public product of one matrix as a Call, on a Layer of kinds.py."""
+"""Each public matmul of one matrix as a Call, on a Layer of kinds.py."""
 
 import awq_ext
 import awq_v2_ext
@@ -11,7 +11,7 @@ from kernels_py.compat import aphrodite
 from support import ERROR_LIMITS, FP16, UNIT_ROUNDOFF, Layer, assert_same, relative_error
 
 
-class Product(Call):
+class Matmul(Call):
     """awq_ext.gemm_forward_cuda. Subclasses are the other functions."""
 
     function = staticmethod(awq_ext.gemm_forward_cuda)
@@ -44,7 +44,7 @@ class Product(Call):
             assert relative_error(y, exact) <= ERROR_LIMITS[x.dtype]
 
 
-class Gemv(Product):
+class Gemv(Matmul):
     function = staticmethod(awq_ext.gemv_forward_cuda)
 
     def after(self, x):
@@ -58,7 +58,7 @@ class Gemmv2(Gemv):
         return super().after(x) | {"split_k_iters": 8}
 
 
-class Decode(Product):
+class Decode(Matmul):
     function = staticmethod(awq_v2_ext.gemv_forward_cuda_decode)
 
     def after(self, x):
@@ -71,15 +71,15 @@ class Decode(Product):
         }
 
 
-class Prefill(Product):
+class Prefill(Matmul):
     function = staticmethod(awq_v2_ext.gemm_forward_cuda_prefill)
 
     def after(self, x):
         return self.layer.packed._asdict()
 
 
-class ThroughHandle(Product):
-    """The arguments are x, those of `make_handle`, and then the rest of the product's."""
+class ThroughHandle(Matmul):
+    """The arguments are x, those of `make_handle`, and then the rest of the matmul's."""
 
     written = ("out",)
     on_any_device = ("g_idx", "q_perm", "q_invperm", "q_scale_max", "q_groups", "q_group_map")
@@ -135,7 +135,7 @@ class Aphrodite(ThroughHandle):
 
 
 CALL_OF_KIND = {
-    Layer: Product,
+    Layer: Matmul,
     kinds.Gemv: Gemv,
     kinds.Gemmv2: Gemmv2,
     kinds.Decode: Decode,
@@ -147,7 +147,7 @@ CALL_OF_KIND = {
 }
 
 
-def product_with(layer, m, dtype=FP16):
+def matmul_with(layer, m, dtype=FP16):
     """Through the function that the layer's kind stands for."""
     nearest = next(kind for kind in type(layer).__mro__ if kind in CALL_OF_KIND)
     return CALL_OF_KIND[nearest](layer, m, dtype)

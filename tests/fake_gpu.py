@@ -1,4 +1,4 @@
-"""A planner and a clock that stand in for a GPU's, around the plain PyTorch products."""
+"""A planner and a clock that stand in for a GPU's, around the plain PyTorch matmuls."""
 
 import math
 
@@ -24,8 +24,8 @@ def problem(m, k=128, n=64):
     return Problem(GPU, m, k, n, 128)
 
 
-class FakeCard(TorchDispatchMode):
-    """Serves the GEMM layout and its grouped product. A plan takes 10 us unless `us` says otherwise."""
+class FakeGpu(TorchDispatchMode):
+    """Serves the GEMM layout and its grouped GEMM. A plan takes 10 us unless `us` says otherwise."""
 
     def __init__(self, monkeypatch):
         super().__init__()
