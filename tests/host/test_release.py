@@ -246,4 +246,7 @@ def test_the_container_gets_its_own_paths_and_the_hosts_micromamba(monkeypatch):
     monkeypatch.setattr(cibuild.shutil, "which", lambda name: f"/tools/{name}")
     script = f'PATH=/bin; {cibuild.environment("cu130")}; echo "$TOOLKIT $CUDA_HOME $PATH"'
     printed = subprocess.check_output(["sh", "-c", script], text=True)
-    assert printed == "cu130 /project/build/toolchains/cu130 /bin:/host/tools\n"
+    assert (
+        printed
+        == "cu130 /project/build/toolchains/cu130 /bin:/host/tools:/project/build/toolchains/cu130/bin\n"
+    )
