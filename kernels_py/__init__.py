@@ -4,40 +4,25 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
-__all__ = [
-    "ColumnParallelLinear",
-    "FP8Cache",
-    "KVCache",
-    "QuantLinear",
-    "RowParallelLinear",
-    "convert",
-    "cuda_graphs",
-    "decode_attention",
-    "find_solutions",
-    "force_main_loop",
-    "force_solution",
-    "load_model",
-    "pack",
-    "pack_exl2",
-    "patch_transformers",
-    "quantize",
-    "unpack",
-]
 
 if TYPE_CHECKING:
-    from kernels_py._formats.convert import convert, pack, unpack
-    from kernels_py._formats.exl2 import pack_exl2
-    from kernels_py._formats.quantize import quantize
-    from kernels_py._hf.decode.cache import FP8Cache
-    from kernels_py._hf.decode.graphs import cuda_graphs
-    from kernels_py._hf.load.load import load_model
-    from kernels_py._hf.load.patch import patch_transformers
-    from kernels_py._nn.attention import decode_attention
-    from kernels_py._nn.cache.kv_cache import KVCache
-    from kernels_py._nn.linear import QuantLinear
-    from kernels_py._nn.parallel import ColumnParallelLinear, RowParallelLinear
-    from kernels_py._runtime.plans import force_main_loop
-    from kernels_py._runtime.tuning.solutions import find_solutions, force_solution
+    from kernels_py._formats.convert import convert as convert
+    from kernels_py._formats.convert import pack as pack
+    from kernels_py._formats.convert import unpack as unpack
+    from kernels_py._formats.exl2 import pack_exl2 as pack_exl2
+    from kernels_py._formats.quantize import quantize as quantize
+    from kernels_py._hf.decode.cache import FP8Cache as FP8Cache
+    from kernels_py._hf.decode.graphs import cuda_graphs as cuda_graphs
+    from kernels_py._hf.load.load import load_model as load_model
+    from kernels_py._hf.load.patch import patch_transformers as patch_transformers
+    from kernels_py._nn.attention import decode_attention as decode_attention
+    from kernels_py._nn.cache.kv_cache import KVCache as KVCache
+    from kernels_py._nn.linear import QuantLinear as QuantLinear
+    from kernels_py._nn.parallel import ColumnParallelLinear as ColumnParallelLinear
+    from kernels_py._nn.parallel import RowParallelLinear as RowParallelLinear
+    from kernels_py._runtime.plans import force_main_loop as force_main_loop
+    from kernels_py._runtime.tuning.solutions import find_solutions as find_solutions
+    from kernels_py._runtime.tuning.solutions import force_solution as force_solution
 
 # Imported on first use, so that setup.py can read _build before torch or any extension exists.
 _HOMES = {
@@ -59,6 +44,7 @@ _HOMES = {
     "quantize": "_formats.quantize",
     "unpack": "_formats.convert",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -66,9 +66,6 @@ class Format:
 
 
 class Awq(Format):
-    def __init__(self) -> None:
-        super().__init__("gemm")
-
     def symmetric_zeros(self, qzeros: Tensor) -> Tensor | None:
         return qzeros if (qzeros == _EIGHTS).all() else None
 
@@ -77,7 +74,7 @@ class Quark(Awq):
     """AMD Quark's codes and zero points may be two's complement, and their nibbles in plain order."""
 
     def __init__(self, *, is_signed: bool = False, is_in_order: bool = False) -> None:
-        super().__init__()
+        super().__init__("gemm")
         self._sign_bits, self._is_in_order = _EIGHTS if is_signed else 0, is_in_order
 
     def read(self, stored: Weights) -> Weights:
@@ -218,9 +215,6 @@ class PackQuantized(Gptq):
 
 
 class Exl2(Format):
-    def __init__(self) -> None:
-        super().__init__("exl2")
-
     def specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
         specs = super().specs(k, n, group_size)
         any_length = {name: spec._replace(shape=(None, *spec.shape[1:])) for name, spec in specs.items()}
@@ -236,13 +230,13 @@ def _add_to_nibbles(words: Tensor, amount: int) -> Tensor:
 
 AWQ_FORMATS = {name: layout.awq_format for name, layout in LAYOUTS.items() if layout.awq_format}  # by version
 WRITTEN_FORMATS = {name: Format(layout) for layout, name in AWQ_FORMATS.items()} | {
-    "awq": Awq(),
+    "awq": Awq("gemm"),
     "gptq": Gptq(zero_offset=0),
     "gptq_v2": Gptq(zero_offset=1),
     "compressed-tensors": PackQuantized(),
 }
 FORMATS = WRITTEN_FORMATS | {
-    "exl2": Exl2(),
+    "exl2": Exl2("exl2"),
     "gptq_borrowing": BorrowingGptq(),
     "quark": Quark(),
     "quark_signed": Quark(is_signed=True),

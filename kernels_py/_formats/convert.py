@@ -1,6 +1,6 @@
 """Packs, unpacks and converts the 4-bit layouts."""
 
-import torch
+from torch import Tensor
 
 from kernels_py._base.arguments import reject
 from kernels_py._formats import act_order, gptq
@@ -9,7 +9,7 @@ from kernels_py._formats.quantize import Quantized
 from kernels_py._formats.registry import int4_layout
 
 
-def pack(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, *, layout: str = "gemm") -> Packed:
+def pack(codes: Tensor, scales: Tensor, zeros: Tensor, *, layout: str = "gemm") -> Packed:
     """Packs codes [K, N] and zeros [groups, N], integers from 0 to 15, into (qweight, scales, qzeros).
 
     In the "gemm" layout, all three may have a leading expert axis.
@@ -20,12 +20,7 @@ def pack(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, *, layo
 
 
 def unpack(
-    qweight: torch.Tensor,
-    scales: torch.Tensor,
-    qzeros: torch.Tensor,
-    *,
-    layout: str = "gemm",
-    group_size: int | None = None,
+    qweight: Tensor, scales: Tensor, qzeros: Tensor, *, layout: str = "gemm", group_size: int | None = None
 ) -> Quantized:
     """The inverse of `pack`: (codes, scales, zeros), with codes and zeros as uint8.
 
@@ -35,14 +30,14 @@ def unpack(
 
 
 def convert(
-    qweight: torch.Tensor,
-    scales: torch.Tensor,
-    qzeros: torch.Tensor,
+    qweight: Tensor,
+    scales: Tensor,
+    qzeros: Tensor,
     *,
     source: str,
     target: str,
     group_size: int | None = None,
-    g_idx: torch.Tensor | None = None,
+    g_idx: Tensor | None = None,
 ) -> Packed:
     """The same codes, scales and zero points in another layout. Raises if that layout cannot hold them.
 
@@ -65,7 +60,7 @@ def convert(
 
 
 def _expect_equal_runs(
-    k: int, groups: int, group_size: int | None, g_idx: torch.Tensor | None, target: str
+    k: int, groups: int, group_size: int | None, g_idx: Tensor | None, target: str
 ) -> None:
     """The AWQ layouts have no g_idx and no short last group."""
     if groups == 1:

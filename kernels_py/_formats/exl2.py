@@ -75,12 +75,7 @@ def check_weights(q_weight: Tensor, q_scale: Tensor) -> None:
 
 
 def check(
-    q_weight: Tensor,
-    q_scale: Tensor,
-    chunks: Tensor,
-    sources: Tensor,
-    bits: int,
-    group_size: int,
+    q_weight: Tensor, q_scale: Tensor, chunks: Tensor, sources: Tensor, bits: int, group_size: int
 ) -> None:
     check_weights(q_weight, q_scale)
     for name, table in ("chunks", chunks), ("sources", sources):
@@ -219,10 +214,10 @@ def _pack_run(groups: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     nibbles = torch.bucketize(needed / step, factors).clamp_(max=MAX_CODE)
     nibbles[:, n:] = MAX_CODE
     codes = (groups / (factors[nibbles] * step)[:, None]).round_().add_(middle).clamp_(0, 2 * middle - 1)
-    return _pack_stream(codes.flatten(0, 1), bits), pack_nibbles(nibbles), unit * SCALE_DIVISOR
+    return pack_stream(codes.flatten(0, 1), bits), pack_nibbles(nibbles), unit * SCALE_DIVISOR
 
 
-def _pack_stream(codes: Tensor, bits: int) -> Tensor:
+def pack_stream(codes: Tensor, bits: int) -> Tensor:
     """Each column becomes a little-endian stream of bits, in which 32 codes fill `bits` words."""
     chunks = codes.unflatten(0, (-1, CHUNK_ROWS))
     words = codes.new_zeros((len(chunks), bits, codes.shape[1]), dtype=torch.int32)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from kernels_py._base.arguments import FLOAT_DTYPES, name_of, reject, resolve_group_size
 
@@ -12,15 +13,13 @@ MAX_CODE = 15
 class Quantized(NamedTuple):
     """W[k, n] = (codes[k, n] - zeros[k // G, n]) * scales[k // G, n]."""
 
-    codes: torch.Tensor
-    scales: torch.Tensor
-    zeros: torch.Tensor
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor
 
 
 @torch.no_grad()
-def quantize(
-    weight: torch.Tensor, group_size: int = 128, *, scale_dtype: torch.dtype = torch.float16
-) -> Quantized:
+def quantize(weight: Tensor, group_size: int = 128, *, scale_dtype: torch.dtype = torch.float16) -> Quantized:
     """Rounds `weight` [K, N], the transpose of an nn.Linear's, to the nearest of 16 levels in each group.
 
     Returns (codes, scales, zeros). No weight moves by more than half its group's scale, and 0 stays 0.
@@ -47,7 +46,7 @@ def quantize(
 
 
 @torch.no_grad()
-def quantize_symmetric(weight: torch.Tensor, group_size: int, *, scale_dtype: torch.dtype) -> Quantized:
+def quantize_symmetric(weight: Tensor, group_size: int, *, scale_dtype: torch.dtype) -> Quantized:
     """As `quantize`, with every zero point 8."""
     groups = weight.float().unflatten(0, (-1, resolve_group_size(group_size, weight.shape[0])))
     needed = torch.maximum(groups.amax(1) / 7.5, groups.amin(1) / -8.5)
@@ -58,13 +57,13 @@ def quantize_symmetric(weight: torch.Tensor, group_size: int, *, scale_dtype: to
     return Quantized(codes.to(torch.uint8), scales, torch.full_like(scales, 8, dtype=torch.uint8))
 
 
-def expect_dense_matrix(weight: torch.Tensor) -> None:
+def expect_dense_matrix(weight: Tensor) -> None:
     if weight.dim() != 2 or weight.shape[0] == 0 or not weight.is_floating_point():
         got = f"{name_of(weight.dtype)} {list(weight.shape)}"
         reject("weight", "a floating-point matrix [K, N] with K > 0", got)
 
 
-def round_up(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def round_up(values: Tensor, dtype: torch.dtype) -> Tensor:
     """A scale rounded down would leave the group's extremes out of reach."""
     nearest = values.to(dtype)
     return (nearest.view(torch.int16) + (nearest < values)).view(dtype)

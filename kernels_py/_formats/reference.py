@@ -1,12 +1,13 @@
 """Any layout's matmul in plain PyTorch, for every device but CUDA. Arguments have been checked."""
 
 import torch
+from torch import Tensor
 
 from kernels_py._formats.common import Slabs
 
 
 @torch.no_grad()
-def dequantize(dense: torch.Tensor, slabs: Slabs, sources: torch.Tensor | None = None) -> torch.Tensor:
+def dequantize(dense: Tensor, slabs: Slabs, sources: Tensor | None = None) -> Tensor:
     rows = None if sources is None else positions(sources, dense.shape[0])
     for columns, weights in slabs:
         dense[..., columns] = weights if rows is None else weights[rows]
@@ -14,9 +15,7 @@ def dequantize(dense: torch.Tensor, slabs: Slabs, sources: torch.Tensor | None =
 
 
 @torch.no_grad()
-def matmul(
-    y: torch.Tensor, x: torch.Tensor, slabs: Slabs, sources: torch.Tensor | None = None
-) -> torch.Tensor:
+def matmul(y: Tensor, x: Tensor, slabs: Slabs, sources: Tensor | None = None) -> Tensor:
     """Row j of the weights meets column `sources[j]` of x, or zero if there is no such column."""
     wide = x.float().contiguous()  # a copy, so y may be x
     if sources is not None:
@@ -28,11 +27,11 @@ def matmul(
     return y
 
 
-def positions(sources: torch.Tensor, k: int) -> torch.Tensor:
+def positions(sources: Tensor, k: int) -> Tensor:
     """The inverse of `sources`: for each of the K columns of x, the row of the weights that it meets."""
     rows = torch.arange(len(sources), device=sources.device)
     return rows.new_zeros(k + 1).scatter_(0, _or_past_the_end(sources, k), rows)[:k]
 
 
-def _or_past_the_end(sources: torch.Tensor, k: int) -> torch.Tensor:
+def _or_past_the_end(sources: Tensor, k: int) -> Tensor:
     return torch.where((sources >= 0) & (sources < k), sources, k).long()

@@ -46,7 +46,7 @@ def assert_computes(client, layer):
 
 def watch_memory(client):
     """Weak references to the storage of every tensor that the handle holds."""
-    tensors = [value for value in vars(client.handle.slot.matrix).values() if torch.is_tensor(value)]
+    tensors = [value for value in vars(client.handle.owner.matrix).values() if torch.is_tensor(value)]
     return [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
 
 

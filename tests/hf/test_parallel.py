@@ -130,7 +130,7 @@ def run_once(tmp_path_factory):
 
 
 def test_two_ranks_give_one_processs_results(run_once, device):
-    """On a GPU, both ranks share the GPU."""
+    """On CUDA, both ranks share one GPU."""
     _, pairs, ranks = run_once(device.type)
     for name in (name for name in SPLIT | PARTLY_SPLIT if can_run(name, device)):
         model, tokens, (first, second) = (

@@ -1,6 +1,5 @@
 """Random matrices in every layout, and the functions that clients multiply them with."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ import exlv2_ext
 from kernels_py._formats.awq_gemv_fast import is_group_size
 from kernels_py._formats.common import pack_nibbles
 from kernels_py._formats.exl2 import MAX_ROWS as MOST_EXL2_ROWS
+from kernels_py._formats.exl2 import pack_stream
 from kernels_py._formats.layout import Layout
 from kernels_py._formats.registry import INT4_LAYOUTS, LAYOUTS
 from kernels_py._ops.matmul import STANDARD
@@ -45,13 +45,6 @@ class Weights:
     def expand(self, codes: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         centred = codes.view(-1, self.group_size, self.n).float().sub_(zeros[:, None])
         return centred.mul_(scales[:, None]).view(self.k, self.n)
-
-
-def _bit_streams(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Down each column. Eight codes fill `bits` bytes."""
-    eights = functools.reduce(torch.bitwise_or, (codes.T[:, i::8].long() << bits * i for i in range(8)))
-    stream = eights.flatten().view(torch.uint8).view(-1, 8)[:, :bits]
-    return stream.contiguous().flatten().view(torch.int32).view(codes.shape[1], -1).T
 
 
 def _into_new_output(fill: Callable[[torch.Tensor, torch.Tensor], None], n: int) -> Matmul:
@@ -197,7 +190,7 @@ class Exl2(Sample):
         widths = [self.widths[group * len(self.widths) // count] for group in range(count)]
         runs = [(bits, len(list(run))) for bits, run in itertools.groupby(widths)]
         codes = [weights.draw(2**bits, groups * size, weights.n) for bits, groups in runs]
-        q_weight = torch.cat([_bit_streams(part, bits) for part, (bits, _) in zip(codes, runs, strict=True)])
+        q_weight = torch.cat([pack_stream(part, bits) for part, (bits, _) in zip(codes, runs, strict=True)])
 
         bits = torch.tensor(widths, device=weights.device)
         q_groups = torch.stack([bits, (bits.cumsum(0) - bits) * size // 32], 1).flatten()
