@@ -1,5 +1,5 @@
 // Argument checks. They throw std::invalid_argument, which Python sees as ValueError, and word their messages
-// as kernels_py/_arguments.py does for other devices.
+// as kernels_py/_base/arguments.py does for other devices.
 #pragma once
 
 #include <initializer_list>
@@ -9,7 +9,7 @@
 
 namespace awq {
 
-// The largest sizes, as powers of two. kernels_py/_arguments.py has the same, and the reasons.
+// The largest sizes, as powers of two. kernels_py/_base/arguments.py has the same, and the reasons.
 enum class Limit { kDepth = 20, kWidth = 24, kRows = 30 };
 
 struct Named {

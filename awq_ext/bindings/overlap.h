@@ -1,4 +1,4 @@
-// Whether elements share memory. kernels_py/_overlap.py decides the same for other devices.
+// Whether elements share memory. kernels_py/_base/overlap.py decides the same for other devices.
 #pragma once
 
 #include "bindings/torch_api.h"

@@ -32,7 +32,7 @@ def are_amd(names: Iterable[str]) -> bool:
     return all(capability_of(name) is None for name in names)
 
 
-def for_cards(gpus: Iterable[str]) -> list[str]:
+def for_gpus(gpus: Iterable[str]) -> list[str]:
     """The best code for each."""
     return [machine_code(number) if (number := capability_of(gpu)) else gpu for gpu in gpus]
 

@@ -67,7 +67,7 @@ class Extension:
             if not spec and not may_compile:
                 return
             try:
-                targets = architectures.for_cards(gpus)
+                targets = architectures.for_gpus(gpus)
                 self.load(spec or _spec_of(name, on_demand.compile_once(name, targets)))
             except (RuntimeError, OSError) as error:
                 self.problem = f"nothing that is installed serves this GPU, and {error}"

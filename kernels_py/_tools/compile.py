@@ -43,4 +43,4 @@ def _own_gpus() -> list[str]:
         torch.cuda.init()  # torch then names the GPUs, even where the driver's tools are missing
     if not (gpus := devices.names()):
         raise ValueError(f"no GPU was found for torch {torch.__version__}; name some with --architectures")
-    return architectures.for_cards(gpus)
+    return architectures.for_gpus(gpus)

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from kernels_py import _on_demand
 from kernels_py._build.manifest import EXTENSIONS, FOLDER, layouts_of, source_digest
-from kernels_py._native import extensions, installed_architectures
+from kernels_py._runtime import on_demand
+from kernels_py._runtime.native import extensions, installed_architectures
 from machine_code import cuobjdump
 from support import ROOT
 
@@ -34,7 +34,7 @@ def test_was_built_from_this_checkout(extension):
 
 
 def test_the_wheel_holds_its_sources_and_says_what_it_was_compiled_for():
-    assert source_digest(_on_demand.SOURCES) == source_digest(ROOT / FOLDER)
+    assert source_digest(on_demand.SOURCES) == source_digest(ROOT / FOLDER)
     first = extensions["_awq_ext"]
     assert installed_architectures() == (architectures(first.require()) if first.is_built else None)
 
