@@ -167,7 +167,7 @@ def test_a_developer_may_build_only_some_layouts(tmp_path):
     assert {name for name in outputs if "wgmma" in name} == {
         f"sm_90a/{stem}_wgmma.cu.o" for stem in ("gptq", "awq_gemv")
     }
-    with pytest.raises(BuildError, match="AWQ_KERNELS_LAYOUTS: expected any of gemm, gemv, .* got 'awq'"):
+    with pytest.raises(BuildError, match=r"AWQ_KERNELS_LAYOUTS: expected any of gemm, gemv, .* got 'awq'"):
         manifest.parse_layouts("awq")
 
 
