@@ -94,8 +94,9 @@ class Build:
         if not shutil.which("ninja"):
             raise BuildError("building needs ninja: pip install ninja")
         self.write()
-        # With paths relative to this folder, ccache serves every checkout. hipcc would hand its files to nvcc.
-        settings = {"CCACHE_BASEDIR": str(self._sources.parent), **environ, "HIP_PLATFORM": "amd"}
+        # With relative paths ccache serves every checkout, though it takes -gencode for a debugging flag.
+        sharing = {"CCACHE_BASEDIR": str(self._sources.parent), "CCACHE_NOHASHDIR": "1"}
+        settings = {**sharing, **environ, "HIP_PLATFORM": "amd"}  # or hipcc hands its files to any nvcc
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         if subprocess.call(["ninja", f"-j{environ.get('MAX_JOBS') or cores}"], cwd=self.folder, env=settings):
             raise BuildError("the kernels did not compile; the compiler's messages are above")
