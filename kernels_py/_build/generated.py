@@ -15,10 +15,6 @@ class Source(NamedTuple):
     targets: Sequence[str] = ()  # of a kernel
 
 
-def struct_of(layout: Layout) -> str:
-    return layout.stem.title().replace("_", "")
-
-
 def _text(headers: Sequence[str], *lines: str) -> str:
     includes = [f'#include "{header}"' for header in headers]
     return "\n".join([*includes, "namespace awq {", *lines, "}", ""])
@@ -33,7 +29,7 @@ def kernels(layout: Layout, targets: Sequence[str], has_all_tiles: bool) -> Iter
         ("mma", True, [name for name in nvidia if has_all_tiles or name != HOPPER]),
         ("simt", False, targets),
     ]
-    struct = struct_of(layout)
+    struct = layout.class_name
     forms = {layout.stem: struct} | (
         {f"{layout.stem}_grouped": f"Experts<{struct}>"} if layout.has_grouped_gemm else {}
     )
@@ -51,7 +47,7 @@ def kernels(layout: Layout, targets: Sequence[str], has_all_tiles: bool) -> Iter
 
 
 def standard_binding(layout: Layout) -> Source:
-    impl = f'library.impl("{layout.stem}", TORCH_BOX(&standard_gemm<{struct_of(layout)}>));'
+    impl = f'library.impl("{layout.stem}", TORCH_BOX(&standard_gemm<{layout.class_name}>));'
     line = f"STABLE_TORCH_LIBRARY_IMPL(awq_kernels, CUDA, library) {{ {impl} }}"
     return Source(f"{layout.stem}.cpp", _text(["bindings/standard_gemm.h", f"layouts/{layout.stem}.h"], line))
 
@@ -59,7 +55,7 @@ def standard_binding(layout: Layout) -> Source:
 def module(extension: str, toolkit_version: str, targets: Sequence[str], digest: str) -> Source:
     """The only source that holds the digest, and so the only one that every edit makes stale."""
     layouts = layouts_of(extension)
-    rows = ", ".join(f'{{"{name}", &{struct_of(layout)}::kTraits}}' for name, layout in layouts.items())
+    rows = ", ".join(f'{{"{name}", &{layout.class_name}::kTraits}}' for name, layout in layouts.items())
     tables = [*(["planner_methods"] if layouts else []), *EXTENSIONS[extension].method_tables]
     text = _text(
         ["bindings/module.h", *(f"layouts/{layout.stem}.h" for layout in layouts.values())],

@@ -15,11 +15,16 @@ BUILT_FOR = "_built.json"
 
 
 class Layout(NamedTuple):
-    stem: str  # of kernels_py/_formats/STEM.py and awq_ext/layouts/STEM.h, whose struct is its CamelCase
+    stem: str  # of kernels_py/_formats/STEM.py and awq_ext/layouts/STEM.h
     extension: str
     # Otherwise its op is named STEM, and has the standard schema and binding.
     has_own_binding: bool = False
-    has_grouped_gemm: bool = False
+    has_grouped_gemm: bool = False  # for all of an MoE's experts at once
+
+    @property
+    def class_name(self) -> str:
+        """Of its record in Python, and of its struct in C++."""
+        return self.stem.title().replace("_", "")
 
 
 LAYOUTS = {

@@ -29,7 +29,6 @@ class Layout(ABC):
     # For each tensor that has an axis along N: that axis, and the columns in a step along it.
     column_axes: Mapping[str, tuple[int, int]]
     has_g_idx = False  # which lets a group be any rows, and of any size
-    has_grouped_op = False  # for all of an MoE's experts at once
     survives_repacking = False  # whether every bit comes back from another layout; padding may not
     # Its name for `convert --format`, if checkpoints hold it as an AWQ config's "version".
     awq_format: str | None = None
@@ -37,6 +36,7 @@ class Layout(ABC):
 
     def __init__(self, name: str) -> None:
         self.name, self.op = name, self.own_op or manifest.LAYOUTS[name].stem
+        self.has_grouped_gemm = manifest.LAYOUTS[name].has_grouped_gemm
 
     @abstractmethod
     def check_layer(self, k: int, n: int, group_size: GroupSize) -> int | None:

@@ -7,7 +7,7 @@ from kernels_py._build import manifest
 from kernels_py._formats.layout import Int4Layout, Layout
 
 LAYOUTS: dict[str, Layout] = {
-    name: getattr(import_module(f"kernels_py._formats.{row.stem}"), row.stem.title().replace("_", ""))(name)
+    name: getattr(import_module(f"kernels_py._formats.{row.stem}"), row.class_name)(name)
     for name, row in manifest.LAYOUTS.items()
 }
 INT4_LAYOUTS = {name: layout for name, layout in LAYOUTS.items() if isinstance(layout, Int4Layout)}

@@ -10,6 +10,7 @@ from torch import nn
 from torch._compile import _disable_dynamo
 
 from kernels_py._base.arguments import FLOAT_DTYPES, expect_matrix_size, reject
+from kernels_py._base.capture import is_captured
 from kernels_py._base.gradients import is_autocast, needs_gradient
 from kernels_py._formats.layout import Bits, GroupSize
 from kernels_py._formats.registry import LAYOUTS
@@ -148,7 +149,7 @@ class QuantLinear(nn.Module):
         return self._storage.multiply(rows, *operands)
 
     def _note_capture(self, x: torch.Tensor) -> None:
-        if x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        if is_captured(x):
             self._is_captured = True
 
     def _expect_no_graph(self) -> None:

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from kernels_py._build import architectures, cuda, flags, generated, manifest, rocm, version
+from kernels_py._build import architectures, cuda, flags, manifest, rocm, version
 from kernels_py._build.compiling import Build
 from kernels_py._build.errors import BuildError
 from kernels_py._build.toolkit import Toolkit
@@ -142,7 +142,7 @@ def test_no_kernel_includes_the_planner_and_the_engine_names_no_layout():
         assert not {"plan.h", "cost.h", "dispatch.h"} & {each.name for each in headers_of(kernel, folder)}, (
             kernel
         )
-    structs = "|".join(map(generated.struct_of, manifest.LAYOUTS.values()))
+    structs = "|".join(layout.class_name for layout in manifest.LAYOUTS.values())
     assert [file.name for file in folder.glob("matmul/*") if re.search(structs, file.read_text())] == []
 
 

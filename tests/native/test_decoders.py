@@ -11,7 +11,6 @@ import torch
 import packers
 from host_program import needs_compiler
 from kernels_py import QuantLinear, pack
-from kernels_py._build.generated import struct_of
 from kernels_py._build.manifest import FOLDER, LAYOUTS
 from support import BF16, FP16, ROOT
 
@@ -29,7 +28,7 @@ def program_of(tmp_path_factory):
             tmp_path_factory.mktemp(name) / "program",
         )
         flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-w", "-include", "cuda_runtime.h"]
-        flags += [f"-I{here / 'host_cuda'}", f"-I{ROOT / FOLDER}", f"-DLAYOUT={struct_of(layout)}"]
+        flags += [f"-I{here / 'host_cuda'}", f"-I{ROOT / FOLDER}", f"-DLAYOUT={layout.class_name}"]
         flags += [f'-DLAYOUT_HEADER="layouts/{layout.stem}.h"']
         subprocess.run(["c++", *flags, here / "decoder_test.cpp", "-o", program], check=True)
         return program

@@ -108,7 +108,7 @@ class Siblings:
 def _leaves_input_alone(child: nn.Module | None, member: nn.Module) -> bool:
     """A write to an inference tensor, or through `.data`, leaves no trace to check for."""
     while child is not None and not has_hooks(child):
-        if "forward" in child.__dict__ and own_forward(child) is not None:
+        if own_forward(child) is not None:
             return False
         if child is member:
             return True

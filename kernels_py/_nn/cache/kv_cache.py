@@ -4,17 +4,13 @@ import torch
 from torch import Tensor
 
 from kernels_py._base.arguments import FLOAT_DTYPES_AND_FP32, expect_dtype, reject
+from kernels_py._base.capture import is_captured
 from kernels_py._nn.attention import decode_attention
 from kernels_py._nn.cache import buffers
 from kernels_py._nn.cache.buffers import Pair
 
 _HEADROOM = 256  # so that the first tokens after a prompt copy nothing
 _USE_DEVICE_LENGTHS = "For CUDA graphs, keep your own tensors and give decode_attention their `lengths`"
-
-
-def _is_captured(tensor: Tensor) -> bool:
-    """Whether work on it goes into a CUDA graph now. torch.compile guards its own graphs by the length."""
-    return tensor.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 class KVCache:
@@ -56,7 +52,7 @@ class KVCache:
         """Stores keys and values [B, Hkv, T, D] after the others. A refused call changes nothing."""
         buffers.expect_pair(("keys", "values"), (keys, values), FLOAT_DTYPES_AND_FP32)
         expect_dtype("values", values, [keys.dtype])
-        if _is_captured(keys):
+        if is_captured(keys):
             raise RuntimeError(
                 "KVCache.append cannot be captured in a CUDA graph: every replay would write the same "
                 f"position. {_USE_DEVICE_LENGTHS}"
@@ -100,6 +96,6 @@ class KVCache:
     def _stored(self) -> Pair:
         if self._buffers is None:
             raise RuntimeError("a KVCache has no shape until its first append")
-        if _is_captured(self._buffers[0]):
+        if is_captured(self._buffers[0]):
             self._is_in_a_graph = True
         return buffers.span(self._buffers, 0, self._length)
