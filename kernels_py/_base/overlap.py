@@ -60,6 +60,8 @@ def overlaps_itself(tensor: Tensor) -> bool:
 def overlap(a: Tensor, b: Tensor) -> bool:
     if a.numel() == 0 or b.numel() == 0:
         return False
+    if a.is_contiguous() and b.is_contiguous():  # spares a decoding step the search
+        return -b.nbytes < b.data_ptr() - a.data_ptr() < a.nbytes
     terms = [Term(stride, 0, last) for stride, last in _axes(a)]
     terms += [Term(stride, -last, 0) for stride, last in _axes(b)]
     return _can_sum_to(b.data_ptr() - a.data_ptr(), [*terms, Term(1, 1 - b.itemsize, a.itemsize - 1)])

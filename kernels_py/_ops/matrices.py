@@ -6,6 +6,7 @@ import torch
 
 from kernels_py._base.arguments import Limit, expect_present, expect_scales_for, expect_size, expect_width
 from kernels_py._formats import act_order, exl2, exl2_tables, gptq
+from kernels_py._formats.fusion import NO_FUSION, Fusion
 from kernels_py._ops import matmul as _ops
 from kernels_py._runtime.plans import Problem
 
@@ -48,10 +49,10 @@ class GptqMatrix:
     def device(self) -> torch.device:
         return self.qweight.device
 
-    def matmul(self, x: torch.Tensor, out: torch.Tensor) -> None:
+    def matmul(self, x: torch.Tensor, out: torch.Tensor, fusion: Fusion = NO_FUSION) -> None:
         if self.sources is not None:
             expect_width(x, self.k)
-        _ops.gptq_gemm(x, self.qweight, self.scales, self.qzeros, self.group_size, self.sources, out)
+        _ops.gptq_gemm(x, self.qweight, self.scales, self.qzeros, self.group_size, self.sources, out, *fusion)
 
     def problem(self, m: int, dtype: torch.dtype) -> Problem:
         rows = 8 * self.qweight.shape[0]

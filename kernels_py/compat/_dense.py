@@ -4,6 +4,7 @@ Each computes its whole result in float32 before it writes any, so an output may
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -39,6 +40,30 @@ def count_columns(name: str, w: torch.Tensor, x: torch.Tensor) -> int:
     if w.dim() != 2 or w.shape[0] != x.shape[1]:
         reject(name, f"a matrix of {x.shape[1]} rows", f"shape {list(w.shape)}")
     return w.shape[1]
+
+
+def expect_head_dim(head_dim: int) -> None:
+    if head_dim < 2 or head_dim % 2 != 0:
+        reject("head_dim", "a positive even number", head_dim)
+
+
+def expect_tables(
+    sin: torch.Tensor,
+    cos: torch.Tensor,
+    x: torch.Tensor,
+    dtypes: Sequence[torch.dtype],
+    past_len: int,
+    tokens: int,
+    head_dim: int,
+) -> None:
+    for name, table in ("sin", sin), ("cos", cos):
+        expect_same_device(name, table, "x", x)
+        expect_dtype(name, table, dtypes)
+    if sin.dim() != 4 or sin.shape[:2] != (1, 1) or sin.shape[3] != head_dim:
+        reject("sin", f"shape [1, 1, max_len, {head_dim}]", list(sin.shape))
+    expect_shape("cos", cos, sin.shape)
+    if past_len < 0 or past_len + tokens > sin.shape[2]:
+        reject("past_len", f"room for {tokens} tokens in tables of {sin.shape[2]} rows", past_len)
 
 
 def _allows_fp16_accumulation() -> bool:
@@ -104,19 +129,11 @@ def rope_(
     expect_activations(x)
     if num_heads < 1:
         reject("num_heads", "1 or more", num_heads)
-    if head_dim < 2 or head_dim % 2 != 0:
-        reject("head_dim", "a positive even number", head_dim)
+    expect_head_dim(head_dim)
     tokens, rest = divmod(math.prod(x.shape[1:]), num_heads * head_dim)
     if rest != 0:
         reject("x", f"a shape that can be read as [B, T, {num_heads}, {head_dim}]", list(x.shape))
-    for name, table in ("sin", sin), ("cos", cos):
-        expect_same_device(name, table, "x", x)
-        expect_dtype(name, table, PARAMETER_DTYPES)
-    if sin.dim() != 4 or sin.shape[:2] != (1, 1) or sin.shape[3] != head_dim:
-        reject("sin", f"shape [1, 1, max_len, {head_dim}]", list(sin.shape))
-    expect_shape("cos", cos, sin.shape)
-    if past_len < 0 or past_len + tokens > sin.shape[2]:
-        reject("past_len", f"room for {tokens} tokens in tables of {sin.shape[2]} rows", past_len)
+    expect_tables(sin, cos, x, PARAMETER_DTYPES, past_len, tokens, head_dim)
 
     heads = x.float().reshape(x.shape[0], tokens, num_heads, head_dim)
     first, second = heads.chunk(2, -1)

@@ -46,21 +46,21 @@ class Handles:
         self._owners[number] = weakref.ref(handle.owner, lambda _: self._owners.pop(number, None))
         return handle
 
-    def matrix(self, handle: int) -> Matrix:
+    def matrix(self, handle: int, name: str = "handle") -> Matrix:
         if isinstance(handle, Handle):
             owner: _Owner | None = handle.owner
         elif isinstance(handle, int):
             reference = self._owners.get(handle)
             owner = None if reference is None else reference()
         else:
-            reject("handle", "an int", type(handle).__name__)
+            reject(name, "an int", type(handle).__name__)
         if owner is None:
-            reject("handle", f"a live handle of {self._family}", f"{handle}, which names none")
+            reject(name, f"a live handle of {self._family}", f"{handle}, which names none")
         if owner.family != self._family:
-            reject("handle", f"a live handle of {self._family}", f"one of {owner.family}")
+            reject(name, f"a live handle of {self._family}", f"one of {owner.family}")
         matrix = owner.matrix
         if matrix is None:
-            reject("handle", f"a live handle of {self._family}", "one that has been freed")
+            reject(name, f"a live handle of {self._family}", "one that has been freed")
         return matrix
 
     def clear(self) -> None:

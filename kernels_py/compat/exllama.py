@@ -7,6 +7,7 @@ import torch
 from kernels_py._base.arguments import reject
 from kernels_py.compat import _dense
 from kernels_py.compat._dense import column_remap, half_matmul, half_matmul_cublas, rms_norm, rope_
+from kernels_py.compat._fused import q4_attn, q4_attn_2, q4_mlp
 from kernels_py.compat._handles import EXL
 from kernels_py.compat._in_place import writes
 from kernels_py.compat._penalties import apply_rep_penalty, rep_penalty
@@ -27,8 +28,11 @@ __all__ = [
     "half_matmul_cublas",
     "make_q4",
     "prepare_buffers",
+    "q4_attn",
+    "q4_attn_2",
     "q4_matmul",
     "q4_matmul_lora",
+    "q4_mlp",
     "rep_penalty",
     "rms_norm",
     "rope_",
