@@ -115,7 +115,20 @@ def assert_within(got, expected, bound, context=""):
         )
 
 
-def assert_attention(got, q, keys, values, ages, counts, slopes=None, scale=None, q_error=0.0, context=""):
+def assert_attention(
+    got,
+    q,
+    keys,
+    values,
+    ages,
+    counts,
+    slopes=None,
+    scale=None,
+    q_error=0.0,
+    context="",
+    softcap=None,
+    sinks=None,
+):
     """Against float64. Position j of sample b counts if `ages[b, j]` is in 0..counts[b] - 1.
 
     The bound is the output's rounding plus the effect of every other rounding step on each term w_j * v_j.
@@ -133,8 +146,12 @@ def assert_attention(got, q, keys, values, ages, counts, slopes=None, scale=None
     bias = 0 * q[..., :1]
     if slopes is not None:
         bias = -slopes.detach().double().reshape(kv_heads, -1, 1) * ages[:, None, None]
-    scores = scale * q @ keys.mT + bias
+    scores = scale * q @ keys.mT
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores) + bias
     weights = scores.masked_fill(is_unused, -math.inf).softmax(-1).masked_fill(is_unused, 0)
+    if sinks is not None:
+        total = scores.masked_fill(is_unused, -math.inf).logsumexp(-1, keepdim=True)
+        weights = weights * (total - sinks.detach().double().reshape(kv_heads, -1, 1)).sigmoid()
     expected = weights @ values
 
     # Tensor cores take q and the weights in 16 bits. Everything else is fp32, which they may truncate.

@@ -77,7 +77,7 @@ class Call:
     returns_too = False  # although it writes some arguments
     read_once = ()  # by a handle, so that later changes go unseen
     on_any_device = ()
-    optional = ("g_idx", "q_perm", "lengths", "slopes", "mask")
+    optional = ("g_idx", "q_perm", "lengths", "slopes", "mask", "sinks")
     needs_dense_rows = ()
     unchecked = ("split_k_iters", "thx", "thy", "dbg", "force_cuda", "temp_dq")  # they are ignored
     beyond_the_oracle = ()  # another value may be valid, and mean weights or positions that it does not know

@@ -1,4 +1,4 @@
-// Attention of one query token per sample over a cache. Plain C++.
+// Attention of a few query tokens per sample over a cache. Plain C++.
 #pragma once
 
 #include "core/common.h"
@@ -11,10 +11,15 @@ inline constexpr int kHeadsPerBlock = 8;  // query heads of one KV head; the nar
 inline constexpr int kFewestWarps = 4, kMostWarps = 8;
 inline constexpr int kMostTokenBytes = 12 * 1024;  // of shared memory, beside the warps' records
 
-// [batch, heads, head_size]. Strides here are in elements.
+// [batch, tokens, heads, head_size]. Strides here are in elements.
 struct HeadRows {
   const void* data;
-  int64_t sample_stride, head_stride;
+  int64_t sample_stride, token_stride, head_stride;
+
+  template <class T>
+  AWQ_HOST_DEVICE const T* at(int sample, int token, int head) const {
+    return static_cast<const T*>(data) + sample * sample_stride + token * token_stride + head * head_stride;
+  }
 };
 
 // A position's elements lie in 16-byte vectors. These follow each other in the ordinary layout, and are a
@@ -34,21 +39,42 @@ struct NewToken {
 };
 
 struct Attention {
-  int batch, heads, kv_heads, head_size, capacity;  // head_size is a multiple of 4
+  int batch, tokens, heads, kv_heads, head_size, capacity;  // head_size is a multiple of 4
   DType dtype, cache_dtype;
   HeadRows query;
   CacheLayout keys, values;
   const int* lengths;   // or null
   const float* slopes;  // or null
+  const float* sinks;   // or null; each head's score for a position that has no value
   float scale;
-  void* out;  // contiguous
-  bool appends = false;
+  float softcap;         // or 0
+  void* out;             // contiguous
+  bool appends = false;  // whether the sweep's own kernel stores the one new token
   NewToken token{};
   const uint8_t* mask = nullptr;  // [batch, capacity], or null; only without a new token
 
   AWQ_HOST_DEVICE int heads_per_kv_head() const { return heads / kv_heads; }
-  int blocks_per_split() const { return batch * kv_heads * blocks_per_kv_head(); }
+  int blocks_per_split() const { return batch * tokens * kv_heads * blocks_per_kv_head(); }
+  int64_t rows() const { return int64_t{batch} * tokens * heads; }
   AWQ_HOST_DEVICE int blocks_per_kv_head() const { return ceil_div(heads_per_kv_head(), kHeadsPerBlock); }
+};
+
+// [batch, tokens, pairs], of float32 or the queries' type.
+struct Angles {
+  const void* data;
+  int64_t sample_stride, token_stride, pair_stride;
+};
+
+// What ring_attention adds: it norms, rotates and stores the new tokens. Position p lies at p % capacity.
+struct Ring {
+  const int64_t *starts, *lengths;    // each sample's first position that counts, and its first new one
+  int window;                         // the most positions that a token sees
+  const void *query_gain, *key_gain;  // or null
+  float eps;
+  bool adds_one;
+  Angles cos, sin;
+  int pairs;  // that are rotated
+  bool is_interleaved, has_wide_angles;
 };
 
 // A record is one head's weighted sums of values over some positions, and then their softmax's state.
@@ -61,17 +87,25 @@ struct AttentionPlan {
   int warps;
   // Every block has an SM to itself, so it overlaps its start and its end with the kernels around it.
   bool is_one_wave;
+  bool merges_in_cluster;  // and not through a workspace and a second kernel
 
-  int record_bytes() const { return warps * kHeadsPerBlock * record_floats(padded_head_size) * 4; }
+  int record_bytes() const {
+    return (warps + merges_in_cluster) * kHeadsPerBlock * record_floats(padded_head_size) * 4;
+  }
 
   int64_t workspace_floats(const Attention& a) const {
-    return splits > 1 ? int64_t{a.batch} * a.heads * splits * record_floats(a.head_size) : 0;
+    return splits > 1 && !merges_in_cluster ? a.rows() * splits * record_floats(a.head_size) : 0;
   }
 };
 
 AttentionPlan plan_attention(const Attention& attention, const Device& device);
+AttentionPlan plan_attention(const Attention& attention, const Ring& ring, const Device& device);
 
 void launch_attention(const Attention& attention, const AttentionPlan& plan, float* workspace,
                       const Device& device, Stream stream);
+void launch_attention(const Attention& attention, const Ring& ring, const AttentionPlan& plan,
+                      float* workspace, const Device& device, Stream stream);
+void launch_merge_splits(const Attention& attention, const AttentionPlan& plan, float* workspace,
+                         const Device& device, Stream stream);
 
 }  // namespace awq

@@ -11,17 +11,22 @@ namespace awq {
 
 inline constexpr float kLog2E = 1.4426950408889634f;
 
-// The grid is (samples x KV heads x blocks per KV head, splits). Blocks that read the same cache are
+// The grid is (samples x KV heads x tokens x blocks per KV head, splits). Blocks that read the same cache are
 // neighbours.
 struct BlockHeads {
-  int sample, kv_head, first, count;
+  int sample, kv_head, token, first, count;
 
   AWQ_DEVICE explicit BlockHeads(const Attention& a) {
-    const unsigned sharing = a.blocks_per_kv_head(), cache = blockIdx.x / sharing;
+    const unsigned sharing = a.blocks_per_kv_head(), cache = blockIdx.x / sharing / a.tokens;
     const int skipped = blockIdx.x % sharing * kHeadsPerBlock;
-    sample = cache / a.kv_heads, kv_head = cache % a.kv_heads;
+    sample = cache / a.kv_heads, kv_head = cache % a.kv_heads, token = blockIdx.x / sharing % a.tokens;
     first = kv_head * a.heads_per_kv_head() + skipped;
     count = min(kHeadsPerBlock, a.heads_per_kv_head() - skipped);
+  }
+
+  // Of the output.
+  AWQ_DEVICE int64_t row(const Attention& a, int head) const {
+    return (int64_t{sample} * a.tokens + token) * a.heads + first + head;
   }
 };
 
@@ -59,13 +64,15 @@ struct Context {
   int begin, end;  // this block's positions
   int capacity;
   const uint8_t* holes = nullptr;  // the sample's mask, if it leaves out positions between others
+  int origin = 0;                  // where in the cache position 0 lies
 
   // A guess may come before the previous kernel has written the lengths, so it must not leave them in L1.
   template <bool kIsGuess = false>
-  static AWQ_DEVICE Context of_block(const Attention& a, int sample) {
+  static AWQ_DEVICE Context of_block(const Attention& a, const BlockHeads& heads) {
     int given = a.appends ? a.token.timestep : a.capacity;
-    if (a.lengths) given = kIsGuess ? ptx::load_past_l1(a.lengths + sample) : a.lengths[sample];
-    const int length = given < 0 ? 0 : min(unsigned(given) + a.appends, unsigned(a.capacity));
+    if (a.lengths) given = kIsGuess ? ptx::load_past_l1(a.lengths + heads.sample) : a.lengths[heads.sample];
+    const int held = given < 0 ? 0 : min(unsigned(given) + a.appends, unsigned(a.capacity));
+    const int length = max(0, held - (a.tokens - 1 - heads.token));
     Context context{given, a.appends && given >= a.capacity ? given % a.capacity : length - 1};
     context.capacity = a.capacity;
     context.take_share(0, length);
@@ -87,16 +94,25 @@ struct Context {
 
   AWQ_DEVICE bool holds(int position) const { return begin <= position && position < end; }
 
+  AWQ_DEVICE int slot(int position) const {
+    return origin + position - (origin + position >= capacity ? capacity : 0);
+  }
+
   // Past the end a cache may hold NaN, which a weight of zero would not hide.
   AWQ_DEVICE int readable(int position) const { return min(position, end - 1); }
 
-  // In powers of two, as are `scale` and `slope`.
-  AWQ_DEVICE float score(int position, float product, float scale, float slope) const {
+  // In powers of two, as is `slope`.
+  AWQ_DEVICE float score(const Attention& a, int position, float product, float slope) const {
     const int age = newest - position + (position > newest ? capacity : 0);
     const bool counts = position < end && (!holes || holes[position]);
-    return counts ? fmaf(product, scale, -slope * age) : -INFINITY;
+    return counts ? fmaf(product, kLog2E * (a.softcap ? a.softcap : a.scale), -slope * age) : -INFINITY;
   }
 };
+
+// Under a softcap, a product goes through this before `score`.
+AWQ_DEVICE float capped(const Attention& a, float product) {
+  return tanhf(product * __fdividef(a.scale, a.softcap));
+}
 
 AWQ_DEVICE float slope_of(const Attention& a, const BlockHeads& heads, int head) {
   return a.slopes && head < heads.count ? kLog2E * a.slopes[heads.first + head] : 0;

@@ -43,9 +43,10 @@ class MmaSweep {
 
   // One warp asks L2 for what all will load in their first two laps.
   static AWQ_DEVICE void prefetch(const Attention& a, const BlockHeads& heads, const Context& context) {
-    const int end = min(context.end, context.begin + 2 * lap());
-    HeadCache<Stored>(a.keys, heads).prefetch(context.begin, end, a.head_size);
-    HeadCache<Stored>(a.values, heads).prefetch(context.begin, end, a.head_size);
+    const int count = min(context.end - context.begin, 2 * lap());
+    const int begin = context.slot(context.begin), end = min(begin + count, a.capacity);
+    HeadCache<Stored>(a.keys, heads).prefetch(begin, end, a.head_size);
+    HeadCache<Stored>(a.values, heads).prefetch(begin, end, a.head_size);
   }
 
   AWQ_DEVICE MmaSweep(const Attention& a, const BlockHeads& heads, const Context& context, const Token& token,
@@ -58,16 +59,16 @@ class MmaSweep {
         values_(a.values, heads),
         row_(lane_index() / 4),
         column_(lane_index() % 4),
-        first_(context.begin + warp * kPositions) {}
+        warp_(warp) {}
 
-  // Needs no token yet.
-  AWQ_DEVICE void start() { load_keys(first_), load_values(first_); }
+  // Needs no token yet, and may be repeated for another context.
+  AWQ_DEVICE void start() { load_keys(first()), load_values(first()); }
 
   // The next keys are on their way while the values are used, and the other way round.
   AWQ_DEVICE void run() {
     const float slopes[] = {slope_of(a_, heads_, 2 * column_), slope_of(a_, heads_, 2 * column_ + 1)};
 #pragma unroll 1
-    for (int top = first_; top < context_.end; top += lap()) {
+    for (int top = first(); top < context_.end; top += lap()) {
       if (std::is_same_v<Stored, Value> && a_.appends && unsigned(context_.newest - top) < kPositions)
         take_new_token(top);
       float scores[kSteps][4] = {};
@@ -77,6 +78,11 @@ class MmaSweep {
       add_values(scores);
       load_values(top + lap());
     }
+  }
+
+  // Those that have positions.
+  AWQ_DEVICE int busy_warps() const {
+    return ceil_div(min(context_.end - context_.begin, lap()), kPositions);
   }
 
   AWQ_DEVICE void publish(Records<kSize>& records) const {
@@ -114,13 +120,14 @@ class MmaSweep {
   AWQ_DEVICE int value_position(int top, int j) const {
     return context_.readable(top + j / 2 * 8 + 2 * column_ + j % 2);
   }
+  AWQ_DEVICE int first() const { return context_.begin + warp_ * kPositions; }
   static AWQ_DEVICE int lap() { return blockDim.x / 32 * kPositions; }
 
   AWQ_DEVICE void load_keys(int top) {
     if (top >= context_.end) return;
 #pragma unroll
     for (int j = 0; j < 2 * kSteps; ++j) {
-      const Stored* from = keys_.at(key_position(top, j), key_element(0));
+      const Stored* from = keys_.at(context_.slot(key_position(top, j)), key_element(0));
 #pragma unroll
       for (int i = 0; i < kKeyLoads; ++i, from += 4 * a_.keys.vector_stride) {
         if (key_element(i) < a_.head_size) ptx::load_once(key_words_[j][i].word, from);
@@ -132,7 +139,7 @@ class MmaSweep {
     if (top >= context_.end) return;
 #pragma unroll
     for (int j = 0; j < 4 * kSteps; ++j) {
-      const Stored* row = values_.at(value_position(top, j), 0);
+      const Stored* row = values_.at(context_.slot(value_position(top, j)), 0);
 #pragma unroll
       for (int i = 0; i < kValueLoads; ++i) {
         if (value_element(i) < a_.head_size) ptx::load_once(value_words_[j][i].word, row + value_element(i));
@@ -181,13 +188,17 @@ class MmaSweep {
 
   // Turns the scores into softmax weights.
   AWQ_DEVICE void weigh(float (&scores)[kSteps][4], int top, const float (&slopes)[2]) {
+    if (a_.softcap) {
+#pragma unroll
+      for (int i = 0; i < 4 * kSteps; ++i) scores[i / 4][i % 4] = capped(a_, scores[i / 4][i % 4]);
+    }
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
       const auto at = [&](int j) -> float& { return scores[j / 2][j % 2 * 2 + head]; };
       float peak = -INFINITY;
 #pragma unroll
       for (int j = 0; j < 2 * kSteps; ++j) {
-        at(j) = context_.score(top + 8 * j + row_, at(j), kLog2E * a_.scale, slopes[head]);
+        at(j) = context_.score(a_, top + 8 * j + row_, at(j), slopes[head]);
         peak = fmaxf(peak, at(j));
       }
       const float factor = softmax_[head].raise_peak(max_over_lanes<4>(peak));
@@ -227,7 +238,7 @@ class MmaSweep {
   const Token& token_;
   HeadCache<Stored> keys_, values_;
   int row_, column_;  // of this lane in an operand
-  int first_;         // position of this warp
+  int warp_;
   // Those past the head size stay zero.
   Words<Stored, kKeyWidth> key_words_[2 * kSteps][kKeyLoads] = {};
   Words<Stored, kValueWidth> value_words_[4 * kSteps][kValueLoads] = {};

@@ -14,6 +14,7 @@ constexpr double kClearGain = 0.98;  // less is within the model's error
 // Both are fitted to H100 timings.
 constexpr double kBytesPerBlockStart = 28e3;  // that an SM could have read meanwhile
 constexpr double kSaturatingShare = 0.72;     // of the SMs; fewer cannot keep the memory busy
+constexpr double kBytesPerMerge = 60e3;       // by a second kernel, beyond a cluster's
 
 bool has_aligned_vectors(const CacheLayout& cache, DType dtype) {
   const int64_t strides =
@@ -30,10 +31,9 @@ double estimate_time(const Attention& a, int positions, int splits, const Device
 }
 
 // At least enough to fill the GPU, and more where the last round would leave it half idle.
-int choose_splits(const Attention& a, const Device& device) {
-  const int longest = a.appends && !a.lengths ? std::min(a.token.timestep, a.capacity - 1) + 1 : a.capacity;
+int choose_splits(const Attention& a, int longest, bool is_ragged, const Device& device) {
   const int most = std::clamp(ceil_div(longest, kFewestPositions), 1, kMostSplits);
-  const int for_ragged = a.lengths || a.mask ? ceil_div(longest, kMostRaggedPositions) : 1;
+  const int for_ragged = is_ragged ? ceil_div(longest, kMostRaggedPositions) : 1;
   const int fewest = std::clamp(std::max(device.sms / a.blocks_per_split(), for_ragged), 1, most);
   int best = fewest;
   for (int splits = fewest + 1; splits <= std::min(most, fewest + kSplitsTried); ++splits) {
@@ -43,9 +43,7 @@ int choose_splits(const Attention& a, const Device& device) {
   return best;
 }
 
-}  // namespace
-
-AttentionPlan plan_attention(const Attention& a, const Device& device) {
+AttentionPlan plan_with(const Attention& a, int splits, bool merges_in_cluster, const Device& device) {
   AttentionPlan plan{};
   const bool has_mma = a.dtype != DType::kFloat32 && device.has_mma(a.dtype);
   plan.uses_tensor_cores = has_mma && a.head_size % 16 == 0 && has_aligned_vectors(a.keys, a.cache_dtype) &&
@@ -53,12 +51,35 @@ AttentionPlan plan_attention(const Attention& a, const Device& device) {
   plan.padded_head_size = !plan.uses_tensor_cores || a.head_size > 128 ? kMaxHeadSize
                           : a.head_size > 64                           ? 128
                                                                        : 64;
-  plan.splits = choose_splits(a, device);
+  plan.splits = splits, plan.merges_in_cluster = merges_in_cluster;
   plan.is_one_wave = int64_t{a.blocks_per_split()} * plan.splits <= device.sms;
   // With more waves, two smaller blocks share an SM's registers, and each hides the other's start.
   plan.warps = plan.is_one_wave ? kMostWarps : plan.padded_head_size == kMaxHeadSize ? kFewestWarps : 5;
   while (plan.record_bytes() + kMostTokenBytes > device.shared_bytes_per_block) --plan.warps;
   return plan;
+}
+
+}  // namespace
+
+AttentionPlan plan_attention(const Attention& a, const Device& device) {
+  const int longest = a.appends && !a.lengths ? std::min(a.token.timestep, a.capacity - 1) + 1 : a.capacity;
+  return plan_with(a, choose_splits(a, longest, a.lengths || a.mask, device), false, device);
+}
+
+AttentionPlan plan_attention(const Attention& a, const Ring& ring, const Device& device) {
+  const int longest = std::min(a.capacity, ring.window);
+  // A ring is seldom full, so more splits than fill the GPU would cost more than they save.
+  const bool fills_the_gpu = 2 * a.blocks_per_split() > device.sms;
+  const int splits =
+      fills_the_gpu && longest <= kMostRaggedPositions ? 1 : choose_splits(a, longest, true, device);
+  int cluster = 1;  // a power of two, so that a block's heads divide among its ranks
+  while (2 * cluster <= std::min(splits, kMaxClusterSize) && device.has_clusters &&
+         a.blocks_per_split() <= device.clusters[1][2 * cluster])
+    cluster *= 2;
+  const bool is_quicker =
+      estimate_time(a, longest, cluster, device) - kBytesPerMerge < estimate_time(a, longest, splits, device);
+  return cluster > 1 && is_quicker ? plan_with(a, cluster, true, device)
+                                   : plan_with(a, splits, false, device);
 }
 
 }  // namespace awq

@@ -38,8 +38,8 @@ class SimtSweep {
       multiply_key(weights, context_.readable(top + lane_));
 #pragma unroll
       for (int head = 0; head < kHeadsPerBlock; ++head) {
-        const float score =
-            context_.score(top + lane_, weights[head], kLog2E * a_.scale, slope_of(a_, heads_, head));
+        const float product = a_.softcap ? capped(a_, weights[head]) : weights[head];
+        const float score = context_.score(a_, top + lane_, product, slope_of(a_, heads_, head));
         const float factor = softmax_[head].raise_peak(max_over_lanes(score));
         weights[head] = softmax_[head].add(score);
 #pragma unroll
@@ -49,6 +49,8 @@ class SimtSweep {
       for (int i = 0; i < 32; i += kValuesAtOnce) add_values(weights, top, i);
     }
   }
+
+  AWQ_DEVICE int busy_warps() const { return blockDim.x / 32; }
 
   AWQ_DEVICE void publish(Records<kSize>& records) const {
 #pragma unroll
@@ -73,7 +75,7 @@ class SimtSweep {
   AWQ_DEVICE void multiply_key(float (&products)[kHeadsPerBlock], int position) const {
 #pragma unroll 4
     for (int element = 0; element < a_.head_size; element += 4) {
-      const Stored* from = or_new(position, keys_.at(position, element), token_.key + element);
+      const Stored* from = or_new(position, keys_.at(context_.slot(position), element), token_.key + element);
       const auto key = Vector<float>::rounding([&](int i) { return to_float(from[i]); });
 #pragma unroll
       for (int head = 0; head < kHeadsPerBlock; ++head) {
@@ -89,7 +91,7 @@ class SimtSweep {
 #pragma unroll
     for (int j = 0; j < kValuesAtOnce; ++j) {
       const int position = context_.readable(top + first_lane + j);
-      const Stored* row = or_new(position, values_.at(position, 0), token_.value);
+      const Stored* row = or_new(position, values_.at(context_.slot(position), 0), token_.value);
 #pragma unroll
       for (int i = 0; i < kElements; ++i) {
         if (32 * i + lane_ < a_.head_size) values[j][i] = row[32 * i + lane_];

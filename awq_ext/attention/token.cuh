@@ -58,9 +58,10 @@ struct alignas(16) Token {
   AWQ_DEVICE void append(const Attention& a, const BlockHeads& heads, const Context& context) const {
     if (!a.appends || !context.holds(context.newest) || heads.first != heads.kv_head * a.heads_per_kv_head())
       return;
-    for (int element = threadIdx.x; element < a.head_size; element += blockDim.x) {
-      *HeadCache<T>(a.keys, heads).at(context.newest, element) = key[element];
-      *HeadCache<T>(a.values, heads).at(context.newest, element) = value[element];
+    // From the last thread, since the first warps hold a short context's positions.
+    for (int element = blockDim.x - 1 - threadIdx.x; element < a.head_size; element += blockDim.x) {
+      *HeadCache<T>(a.keys, heads).at(context.slot(context.newest), element) = key[element];
+      *HeadCache<T>(a.values, heads).at(context.slot(context.newest), element) = value[element];
     }
   }
 };
@@ -112,7 +113,7 @@ class TokenLoader {
   static AWQ_DEVICE int element(int i) { return i * kThreads + threadIdx.x; }
 
   AWQ_DEVICE const T* row_of(const HeadRows& rows, int head) const {
-    return static_cast<const T*>(rows.data) + heads_.sample * rows.sample_stride + head * rows.head_stride;
+    return rows.at<T>(heads_.sample, heads_.token, head);
   }
 
   const Attention& a_;

@@ -1,84 +1,16 @@
 // The CUDA side of kernels_py/_ops/attention.py.
-#include "attention/attention.h"
+#include "bindings/attention.h"
 
 #include <climits>
 #include <cmath>
-#include <sstream>
-
-#include "bindings/arguments.h"
-#include "bindings/staging.h"
 
 namespace awq {
 namespace {
-
-struct Query {
-  const Tensor& q;
-  const std::optional<Tensor>&lengths, &slopes;
-
-  int64_t batch() const { return q.size(0); }
-  int64_t heads() const { return q.size(1); }
-  int64_t head_size() const { return q.size(2); }
-
-  void check() const {
-    expect_any_float("q", q);
-    if (q.dim() != 3) reject("q", "shape [B, H, D]", to_string(q.sizes()));
-    if (head_size() % 4 != 0 || head_size() < 4 || head_size() > kMaxHeadSize)
-      reject("q", "a head size that is a multiple of 4 from 4 to 256", std::to_string(head_size()));
-    check_optional("lengths", lengths, ScalarType::Int, batch());
-    check_optional("alibi_slopes", slopes, ScalarType::Float, heads());
-    checked_size("B * H", batch() * heads(), Limit::kWidth);
-  }
-
-  void check_optional(const char* name, const std::optional<Tensor>& tensor, ScalarType dtype,
-                      int64_t length) const {
-    if (!tensor) return;
-    expect_same_device(name, *tensor, "q", q);
-    expect_tensor(name, *tensor, dtype, {length});
-  }
-
-  void check_cache(const char* name, const Tensor& cache) const {
-    if (cache.dim() != 4 || cache.size(0) != batch() || cache.size(3) != head_size())
-      reject(name, "shape [" + std::to_string(batch()) + ", Hkv, T, " + std::to_string(head_size()) + "]",
-             to_string(cache.sizes()));
-    if (cache.size(1) == 0 || heads() % cache.size(1) != 0)
-      reject(name, "a number of heads that divides H = " + std::to_string(heads()),
-             std::to_string(cache.size(1)));
-    checked_size("T", cache.size(2), Limit::kWidth);
-  }
-};
-
-int64_t vector_width(const Tensor& tensor) { return 16 / tensor.element_size(); }
-
-HeadRows head_rows(const Tensor& tensor, Staging& staging) {
-  const Tensor rows = staging.input(tensor, has_dense_rows(tensor));
-  return {rows.data_ptr(), stride_of(rows, 0), stride_of(rows, 1)};
-}
-
-// [B, Hkv, T, D]
-CacheLayout ordinary_layout(const Tensor& cache) {
-  return {cache.data_ptr(), stride_of(cache, 0), stride_of(cache, 1), stride_of(cache, 2),
-          vector_width(cache)};
-}
 
 // [B, Hkv, D / width, T, width]
 CacheLayout faster_transformer_keys(const Tensor& cache) {
   return {cache.data_ptr(), stride_of(cache, 0), stride_of(cache, 1), stride_of(cache, 3),
           stride_of(cache, 2)};
-}
-
-// All but the keys, and a new token.
-Attention describe(const Query& query, const Tensor& values, const Tensor& out, Staging& staging) {
-  Attention a{int(query.batch()), int(query.heads()), int(values.size(1)), int(query.head_size()),
-              int(values.size(2))};
-  a.dtype = engine_dtype(query.q.scalar_type());
-  a.cache_dtype = engine_dtype(values.scalar_type());
-  a.query = head_rows(query.q, staging);
-  a.values = ordinary_layout(values);
-  if (query.lengths) a.lengths = staging.contiguous<int>(*query.lengths);
-  if (query.slopes) a.slopes = staging.contiguous<float>(*query.slopes);
-  a.scale = float(1 / std::sqrt(a.head_size));
-  a.out = out.data_ptr();
-  return a;
 }
 
 void attend(const Attention& a, Staging& staging) {
@@ -92,6 +24,7 @@ void check_ring(const Query& query, const Tensor& k, const Tensor& v, const Tens
   const std::initializer_list<Named> others = {
       {"k", k}, {"v", v}, {"k_cache", k_cache}, {"v_cache", v_cache}};
   expect_on_device_of("q", query.q, others);
+  if (query.q.dim() != 3) reject("q", "shape [B, H, D]", to_string(query.q.sizes()));
   query.check();
   for (const Named& each : others) expect_dtype(each.name, each.tensor, {query.q.scalar_type()});
   const int64_t batch = query.batch(), size = query.head_size(), width = vector_width(k_cache);
@@ -113,17 +46,15 @@ void check_rotation(int64_t size, double base, int64_t head_size) {
   if (size % 2 != 0 || size < 0 || size > head_size)
     reject("rotary_embedding_dim", "an even number from 0 to " + std::to_string(head_size),
            std::to_string(size));
-  if (size == 0 || (base > 0 && std::isfinite(base))) return;
-  std::ostringstream got;
-  got << base;
-  reject("rotary_base", "a finite positive number", got.str());
+  if (size > 0 && !(base > 0 && std::isfinite(base)))
+    reject("rotary_base", "a finite positive number", shortly(base));
 }
 
 Tensor single_query_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& k_cache,
                               const Tensor& v_cache, std::optional<Tensor> lengths,
                               std::optional<Tensor> slopes, int64_t timestep, int64_t rotary_size,
                               double rotary_base, bool neox) {
-  const Query query{q, lengths, slopes};
+  const Query query{q, lengths, slopes, {}, 0};
   check_ring(query, k, v, k_cache, v_cache);
   if (!lengths && (timestep < 0 || timestep > INT_MAX))
     reject("timestep", "0 to 2^31 - 1", std::to_string(timestep));
@@ -150,14 +81,12 @@ Tensor single_query_attention(const Tensor& q, const Tensor& k, const Tensor& v,
 
 Tensor decode_attention(const Tensor& q, const Tensor& keys, const Tensor& values,
                         std::optional<Tensor> lengths, std::optional<Tensor> slopes,
-                        std::optional<double> scale, std::optional<Tensor> mask) {
-  const Query query{q, lengths, slopes};
+                        std::optional<double> scale, std::optional<Tensor> mask, double softcap,
+                        std::optional<Tensor> sinks) {
+  const Query query{q, lengths, slopes, sinks, softcap};
   expect_on_device_of("q", q, {{"keys", keys}, {"values", values}});
   query.check();
-  expect_dtype("keys", keys, {q.scalar_type(), ScalarType::Byte});
-  expect_dtype("values", values, {keys.scalar_type()});
-  query.check_cache("keys", keys);
-  expect_shape("values", values, keys.sizes());
+  query.check_caches(keys, values);
   if (mask) {
     expect_same_device("mask", *mask, "q", q);
     expect_tensor("mask", *mask, ScalarType::Bool, {keys.size(0), keys.size(2)});

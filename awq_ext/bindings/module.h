@@ -25,7 +25,7 @@ struct BuildInfo {
 extern const std::vector<NamedLayout> kLayouts;
 extern const BuildInfo kBuildInfo;
 
-extern PyMethodDef planner_methods[], read_floor_methods[];
+extern PyMethodDef planner_methods[], read_floor_methods[], graph_methods[];
 
 // Call it once.
 PyObject* create_module(const char* name, std::initializer_list<PyMethodDef*> more_methods);

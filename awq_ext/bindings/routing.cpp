@@ -65,11 +65,35 @@ void moe_align(const Tensor& ids, int64_t experts, int64_t block_size, const Ten
   staging.deliver();
 }
 
+Tensor sum_slots(const Tensor& slots, const Tensor& shares, bool normalizes, std::optional<Tensor> residual) {
+  expect_on_device_of("slots", slots, {{"shares", shares}});
+  expect_dtype("slots", slots, {ScalarType::Half, ScalarType::BFloat16});
+  if (slots.dim() != 3) reject("slots", "shape [T, k, N]", to_string(slots.sizes()));
+  const int tokens = checked_size("T", slots.size(0), Limit::kWidth),
+            top = checked_size("k", slots.size(1), Limit::kWidth),
+            width = checked_size("N", slots.size(2), Limit::kWidth);
+  expect_tensor("shares", shares, ScalarType::Float, {tokens, top});
+  if (residual) {
+    expect_same_device("residual", *residual, "slots", slots);
+    expect_tensor("residual", *residual, slots.scalar_type(), {tokens, width});
+  }
+
+  const DeviceScope scope(slots.get_device_index());
+  Tensor out = scope.empty({tokens, width}, slots.scalar_type());
+  if (out.numel() == 0) return out;
+  Staging staging(scope);
+  launch_sum_slots({out.data_ptr(), staging.contiguous(slots), staging.contiguous<float>(shares),
+                    residual ? staging.contiguous(*residual) : nullptr, tokens, top, width, normalizes},
+                   engine_dtype(slots.scalar_type()), scope.device(), scope.stream());
+  return out;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(awq_kernels, CUDA, library) {
   library.impl("topk_softmax", TORCH_BOX(&topk_softmax));
   library.impl("moe_align", TORCH_BOX(&moe_align));
+  library.impl("sum_slots", TORCH_BOX(&sum_slots));
 }
 
 }  // namespace awq

@@ -31,4 +31,16 @@ struct Alignment {
 
 void launch_align_slots(const Alignment& alignment, const Device& device, Stream stream);
 
+// Adds up each token's slots by their shares. All are contiguous, and no size is zero but `top`.
+struct SlotSum {
+  void* out;             // [tokens, width], as is the residual
+  const void* slots;     // [tokens, top, width]
+  const float* shares;   // [tokens, top]
+  const void* residual;  // or null
+  int tokens, top, width;
+  bool normalizes;  // whether the shares are divided by their sum
+};
+
+void launch_sum_slots(const SlotSum& sum, DType dtype, const Device& device, Stream stream);
+
 }  // namespace awq

@@ -1,6 +1,6 @@
 // A warp takes a token, and finds each choice as the best rank below the one before.
 #include "core/launch.cuh"
-#include "core/warp.cuh"
+#include "ops/rank.cuh"
 #include "ops/routing.h"
 #include "ptx/dependent_launch.cuh"
 
@@ -8,32 +8,6 @@ namespace awq {
 namespace {
 
 constexpr int kWarps = 4;
-
-// Orders experts by logit with NaN highest, and then by falling index. No two are equal, and none is zero or
-// all ones.
-using Rank = unsigned long long;
-
-AWQ_DEVICE Rank rank_of(float logit, int expert) {
-  const int bits = isnan(logit) ? 0x7FC00000 : logit == 0 ? 0 : __float_as_int(logit);
-  const unsigned ordered = bits < 0 ? ~bits : bits | 0x80000000;
-  return Rank{ordered} << 32 | ~unsigned(expert);
-}
-
-AWQ_DEVICE int expert_of(Rank rank) { return ~unsigned(rank); }
-
-AWQ_DEVICE float logit_of(Rank rank) {
-  const int ordered = rank >> 32;
-  return __int_as_float(ordered < 0 ? ordered & 0x7FFFFFFF : ~ordered);
-}
-
-AWQ_DEVICE Rank best_of_warp(Rank rank) {
-#if __CUDA_ARCH__ >= 800
-  const unsigned high = __reduce_max_sync(kAllLanes, unsigned(rank >> 32));
-  return Rank{high} << 32 | __reduce_max_sync(kAllLanes, rank >> 32 == high ? unsigned(rank) : 0);
-#else
-  return max_over_lanes(rank);
-#endif
-}
 
 // A lane holds the ranks of its first kHeld experts, and reads any others again for every choice.
 template <int kHeld>
@@ -74,7 +48,7 @@ __global__ __launch_bounds__(32 * kWarps) void topk_softmax_kernel(const TopK t)
     if (j > 0) chosen = best_below(chosen);
     if (const int at = token * t.k + j; lane_index() == 0) {
       t.weights[at] = __fdividef(__expf(logit_of(chosen) - peak), total);
-      t.ids[at] = expert_of(chosen);
+      t.ids[at] = index_of(chosen);
       t.indices[at] = j * t.tokens + token;
     }
   }

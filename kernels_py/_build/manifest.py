@@ -58,16 +58,19 @@ ENGINE = (
     "matmul/split_k.cu",
     "matmul/wgmma_cost.cpp",
 )
-ROUTING = ("bindings/routing.cpp", "ops/align.cu", "ops/topk.cu")
+ROUTING = ("bindings/routing.cpp", "ops/align.cu", "ops/sum_slots.cu", "ops/topk.cu")
 READ_FLOOR = ("bindings/read_floor.cpp", "ops/read_floor.cu")
 ELEMENTWISE = ("bindings/elementwise.cpp", "ops/activation.cu", "ops/norm.cu", "ops/rotary.cu")
 ATTENTION = (
     "attention/attention.cu",
     "attention/copy_kv.cu",
     "attention/plan.cpp",
+    "attention/ring.cu",
     "bindings/attention.cpp",
     "bindings/copy_kv.cpp",
+    "bindings/ring_attention.cpp",
 )
+DECODE_LOOP = ("bindings/dense_gemv.cpp", "bindings/graph.cpp", "bindings/sample.cpp", "core/graph.cu", "ops/dense_gemv.cu", "ops/sample.cu")
 
 
 class Contents(NamedTuple):
@@ -83,7 +86,7 @@ EXTENSIONS = {
     "_awq_v2_ext": Contents(("ops/regroup.cu",), oldest_capability=80),
     "_exl_ext": Contents(),
     "_exlv2_ext": Contents(),
-    "_awq_ft_ext": Contents(ATTENTION),
+    "_awq_ft_ext": Contents((*ATTENTION, *DECODE_LOOP), method_tables=("graph_methods",)),
 }
 
 

@@ -1,4 +1,4 @@
-"""Attention of one new token a sample, over either cache layout."""
+"""Attention of a few new tokens a sample, over either cache layout."""
 
 import math
 
@@ -24,26 +24,39 @@ HEAD_SIZES = range(4, 257, 4)
 _KEY_CHUNK_BYTES = 16  # the last axis of a FasterTransformer key cache
 
 
-def _check_query(q: Tensor, lengths: Tensor | None, alibi_slopes: Tensor | None) -> None:
+def check_query(
+    q: Tensor, lengths: Tensor | None, alibi_slopes: Tensor | None, softcap: float, sinks: Tensor | None
+) -> None:
     expect_dtype("q", q, FLOAT_DTYPES_AND_FP32)
-    if q.dim() != 3:
-        reject("q", "shape [B, H, D]", list(q.shape))
-    batch, heads, size = q.shape
+    if q.dim() not in (3, 4):
+        reject("q", "shape [B, H, D], or with an axis of tokens", list(q.shape))
+    heads, size = q.shape[-2:]
     if size % HEAD_SIZES.step != 0 or not HEAD_SIZES[0] <= size <= HEAD_SIZES[-1]:
         reject("q", "a head size that is a multiple of 4 from 4 to 256", size)
-    for name, tensor, dtype, count in (
-        ("lengths", lengths, torch.int32, batch),
-        ("alibi_slopes", alibi_slopes, torch.float32, heads),
-    ):
-        if tensor is not None:
-            expect_same_device(name, tensor, "q", q)
-            expect_tensor(name, tensor, dtype, [count])
-    expect_size("B * H", batch * heads, Limit.WIDTH)
+    check_optional("lengths", lengths, torch.int32, q.shape[0], q)
+    check_optional("alibi_slopes", alibi_slopes, torch.float32, heads, q)
+    check_optional("sinks", sinks, torch.float32, heads, q)
+    if not 0 <= softcap < 1e30:
+        reject("softcap", "a positive number below 1e30", f"{softcap:g}")
+    expect_size("B * H", math.prod(q.shape[:-1]), Limit.WIDTH)
+
+
+def check_optional(name: str, tensor: Tensor | None, dtype: torch.dtype, length: int, q: Tensor) -> None:
+    if tensor is not None:
+        expect_same_device(name, tensor, "q", q)
+        expect_tensor(name, tensor, dtype, [length])
+
+
+def check_caches(q: Tensor, keys: Tensor, values: Tensor) -> None:
+    expect_dtype("keys", keys, [q.dtype, torch.uint8])
+    expect_dtype("values", values, [keys.dtype])
+    _cache_extent("keys", keys, q)
+    expect_shape("values", values, keys.shape)
 
 
 def _cache_extent(name: str, cache: Tensor, q: Tensor) -> tuple[int, int]:
     """The heads and the positions of a [B, Hkv, T, D] tensor that suits q."""
-    batch, heads, size = q.shape
+    batch, (heads, size) = q.shape[0], q.shape[-2:]
     if cache.dim() != 4 or cache.shape[0] != batch or cache.shape[3] != size:
         reject(name, f"shape [{batch}, Hkv, T, {size}]", list(cache.shape))
     if cache.shape[1] == 0 or heads % cache.shape[1] != 0:
@@ -67,7 +80,9 @@ def _single_query_output(
 ) -> Tensor:
     others = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache}
     expect_on_device_of("q", q, **others)
-    _check_query(q, lengths, alibi_slopes)
+    if q.dim() != 3:
+        reject("q", "shape [B, H, D]", list(q.shape))
+    check_query(q, lengths, alibi_slopes, 0, None)
     for name, tensor in others.items():
         expect_dtype(name, tensor, [q.dtype])
     batch, _, size = q.shape
@@ -100,40 +115,51 @@ def _decode_output(
     alibi_slopes: Tensor | None,
     scale: float | None,
     mask: Tensor | None,
+    softcap: float = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     expect_on_device_of("q", q, keys=keys, values=values)
-    _check_query(q, lengths, alibi_slopes)
-    expect_dtype("keys", keys, [q.dtype, torch.uint8])
-    expect_dtype("values", values, [keys.dtype])
-    _cache_extent("keys", keys, q)
-    expect_shape("values", values, keys.shape)
+    check_query(q, lengths, alibi_slopes, softcap, sinks)
+    check_caches(q, keys, values)
     if mask is not None:
         expect_same_device("mask", mask, "q", q)
         expect_tensor("mask", mask, torch.bool, [keys.shape[0], keys.shape[2]])
     return q.new_empty(q.shape)
 
 
-def _attend(
+def attend(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
     ages: Tensor,
     is_ignored: Tensor,
-    alibi_slopes: Tensor | None,
-    scale: float | None,
+    alibi_slopes: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """In float32. `ages` and `is_ignored` are [B, T]; the newest token has age 0."""
-    batch, heads, size = q.shape
-    kv_heads = keys.shape[1]
-    grouped = q.float().contiguous().view(batch, kv_heads, heads // kv_heads, size)
-    ages, is_ignored = ages[:, None, None, :], is_ignored[:, None, None, :]
+    """In float32, for q [B, Tq, H, D]. `ages` and `is_ignored` are [B, Tq, T]; a token's own age is 0."""
+    if keys.dtype == torch.uint8:
+        keys, values = fp8.decode(keys), fp8.decode(values)
+    batch, tokens, heads, size = q.shape
+    by_kv_head = keys.shape[1], heads // keys.shape[1]
+    grouped = q.float().transpose(1, 2).contiguous().view(batch, by_kv_head[0], by_kv_head[1] * tokens, size)
+    is_unseen = is_ignored.all(1)[:, None, :, None]
+    ages, is_ignored = ages[:, None, None], is_ignored[:, None, None]
     with torch.autocast(q.device.type, enabled=False):  # it would round the scores to 16 bits
         scores = grouped @ keys.float().contiguous().mT * (size**-0.5 if scale is None else scale)
+        scores = scores.view(batch, *by_kv_head, tokens, keys.shape[2])
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
         if alibi_slopes is not None:
-            scores -= alibi_slopes.reshape(kv_heads, heads // kv_heads, 1) * ages
-        weights = scores.masked_fill(is_ignored, -torch.inf).softmax(-1).masked_fill(is_ignored, 0)
+            scores -= alibi_slopes.reshape(*by_kv_head, 1, 1) * ages
+        scores = scores.masked_fill(is_ignored, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.reshape(*by_kv_head, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+        weights = scores.softmax(-1)[..., : keys.shape[2]].masked_fill(is_ignored, 0).flatten(2, 3)
         # A weight of 0 would not cancel a NaN.
-        return (weights @ values.float().masked_fill(is_ignored.mT, 0).contiguous()).view(q.shape)
+        sums = weights @ values.float().masked_fill(is_unseen, 0).contiguous()
+    return sums.view(batch, heads, tokens, size).transpose(1, 2)
 
 
 def _rotated(x: Tensor, steps: Tensor, rotary_dim: int, base: float, neox: bool) -> Tensor:
@@ -184,7 +210,8 @@ def _fill_single_query(
     _store(v_cache.movedim(2, 1), v, steps)
     keys, values = k_cache[:, :, :, :reach].transpose(2, 3).flatten(3), v_cache[:, :, :reach]
     ages = (steps[:, None] - torch.arange(reach, device=q.device)) % capacity
-    return out.copy_(_attend(q, keys, values, ages, ages > steps[:, None], alibi_slopes, None))
+    is_ignored = ages > steps[:, None]
+    return out.copy_(attend(q[:, None], keys, values, ages[:, None], is_ignored[:, None], alibi_slopes)[:, 0])
 
 
 @torch.no_grad()
@@ -197,14 +224,16 @@ def _fill_decode(
     alibi_slopes: Tensor | None,
     scale: float | None,
     mask: Tensor | None,
+    softcap: float = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    if keys.dtype == torch.uint8:
-        keys, values = fp8.decode(keys), fp8.decode(values)
-    length = keys.shape[2]
+    length, queries = keys.shape[2], q if q.dim() == 4 else q[:, None]
     counts = torch.full((len(q),), length, device=q.device) if lengths is None else lengths.long()
-    ages = counts.clamp(0, length)[:, None] - 1 - torch.arange(length, device=q.device)
-    is_ignored = ages < 0 if mask is None else (ages < 0) | ~mask
-    return out.copy_(_attend(q, keys, values, ages, is_ignored, alibi_slopes, scale))
+    own = counts.clamp(0, length)[:, None] + torch.arange(-queries.shape[1], 0, device=q.device)
+    ages = own[:, :, None] - torch.arange(length, device=q.device)
+    is_ignored = ages < 0 if mask is None else (ages < 0) | ~mask[:, None]
+    result = attend(queries, keys, values, ages, is_ignored, alibi_slopes, scale, softcap, sinks)
+    return out.copy_(result.reshape(q.shape))
 
 
 single_query_attention = define(
@@ -217,7 +246,7 @@ single_query_attention = define(
 )
 decode_attention = define(
     "decode_attention(Tensor q, Tensor keys, Tensor values, Tensor? lengths, Tensor? alibi_slopes, "
-    "float? scale, Tensor? mask) -> Tensor",
+    "float? scale, Tensor? mask, float softcap=0., Tensor? sinks=None) -> Tensor",
     extensions["_awq_ft_ext"],
     _decode_output,
     _fill_decode,

@@ -1,12 +1,14 @@
-"""Chooses each token's experts, and sorts the choices (slots) into blocks for the grouped GEMM."""
+"""Chooses each token's experts, sorts the choices (slots) into blocks, and adds up their results."""
 
 import torch
 from torch import Tensor
 
 from kernels_py._base.arguments import (
+    FLOAT_DTYPES,
     Limit,
     expect_dtype,
     expect_on_device_of,
+    expect_same_device,
     expect_size,
     expect_tensor,
     reject,
@@ -120,6 +122,36 @@ def _fill_align(
     num_tokens_post_pad.copy_((counts + padding)[:-1].sum())
 
 
+def _sum_output(slots: Tensor, shares: Tensor, normalizes: bool, residual: Tensor | None) -> Tensor:
+    expect_on_device_of("slots", slots, shares=shares)
+    expect_dtype("slots", slots, FLOAT_DTYPES)
+    if slots.dim() != 3:
+        reject("slots", "shape [T, k, N]", list(slots.shape))
+    for name, size in zip("TkN", slots.shape, strict=True):
+        expect_size(name, size, Limit.WIDTH)
+    tokens, top, width = slots.shape
+    expect_tensor("shares", shares, torch.float32, [tokens, top])
+    if residual is not None:
+        expect_same_device("residual", residual, "slots", slots)
+        expect_tensor("residual", residual, slots.dtype, [tokens, width])
+    return slots.new_empty(tokens, width)
+
+
+@torch.no_grad()
+def _fill_sum(
+    out: Tensor, slots: Tensor, shares: Tensor, normalizes: bool, residual: Tensor | None
+) -> Tensor:
+    total = (slots.contiguous() * shares.contiguous()[:, :, None]).sum(1)
+    total = total / shares.contiguous().sum(1, keepdim=True) if normalizes else total
+    return out.copy_(total if residual is None else total + residual)
+
+
+sum_slots = define(
+    "sum_slots(Tensor slots, Tensor shares, bool normalizes, Tensor? residual) -> Tensor",
+    extensions["_awq_ext"],
+    _sum_output,
+    _fill_sum,
+)
 topk_softmax = define(
     "topk_softmax(Tensor gating_output, Tensor(a!) topk_weights, Tensor(b!) topk_ids, "
     "Tensor(c!) token_expert_indices) -> ()",

@@ -11,6 +11,7 @@ import kinds
 from attention_calls import CopyKv, attention_of
 from calls import Activation, Align, Experts, Grouped, Norm, Rotary, SummedNorm, TopK, skewed_ids
 from matmul_calls import Dequantize, Fused, matmul_with
+from step_calls import DenseGemv, Guesses, RingStep, Sample, SlotSum
 from support import FP16, GPU_PATHS
 
 
@@ -47,6 +48,15 @@ def attention(kind, size, r):
     )
 
 
+def room_for(r):
+    return 12 + (4000 if r.device.type == "cuda" else 100) // max(r.tokens, 1)
+
+
+def ring(tokens, r, **options):
+    lengths = torch.randint(2 * room_for(r), [r.tokens]).tolist()
+    return RingStep(r.device, r.dtype, lengths, tokens=tokens, room=room_for(r), poisoned=False, **options)
+
+
 def copy(source, target, r):
     return CopyKv(r.device, (r.tokens, 2, 5, 32), source or r.dtype, target or r.dtype)
 
@@ -74,6 +84,12 @@ OPS = {
         for name, kind in (attention_cases.KINDS | {"masked": attention_cases.Masked}).items()
     },
     "portable-attention": Entry(functools.partial(attention, attention_cases.Ring, 24)),
+    "causal-attention": Entry(lambda r: Guesses(r.device, r.dtype, r.tokens, room=room_for(r))),
+    "step-attention": Entry(functools.partial(ring, 1)),
+    "fp8-step-attention": Entry(functools.partial(ring, 3, is_fp8=True)),
+    "slot-sum": Entry(lambda r: SlotSum(r.device, r.dtype, r.tokens)),
+    "dense-gemv": Entry(lambda r: DenseGemv(r.device, r.dtype, r.tokens)),
+    "sample": Entry(lambda r: Sample(r.device, r.tokens, 1000, r.dtype)),
     "copy": Entry(functools.partial(copy, None, None)),
     "copy-to-fp8": Entry(functools.partial(copy, None, torch.uint8)),
     "copy-from-fp8": Entry(functools.partial(copy, torch.uint8, None)),

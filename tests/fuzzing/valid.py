@@ -10,6 +10,7 @@ from attention_calls import CopyKv, attention_of
 from calls import FP32, Activation, Align, Experts, Grouped, Norm, Rotary, TopK, skewed_ids, uniform_ids
 from kernels_py._runtime.plans import Override, overriding
 from matmul_calls import Dequantize, matmul_with
+from step_calls import DenseGemv, RingStep, Sample, SlotSum
 from support import BF16, DTYPES, FP16, GPU_PATHS, can_run
 from views import VIEWS
 
@@ -146,12 +147,42 @@ def align(draw, device):
     return Align(device, ids.to(draw.choice([torch.int32, torch.int64])), experts, size(draw, 64))
 
 
+def step(draw, device):
+    dtype, count, room = draw.choice([FP16, BF16]), size(draw, 33), size(draw, 2000, 40)
+    kv_heads = size(draw, 3)
+    shape = {
+        "tokens": count,
+        "room": room,
+        "size": multiple(draw, 256, [8, 16, 64]),
+        "heads": (kv_heads * size(draw, 10), kv_heads),
+    }
+    lengths = [draw.randrange(3 * room) for _ in range(size(draw, 3))]
+    makers = [
+        lambda: RingStep(
+            device,
+            dtype,
+            lengths,
+            is_fp8=draw.random() < 0.3,
+            poisoned=False,
+            window=size(draw, 4000),
+            **shape,
+        ),
+        lambda: Sample(
+            device, tokens(draw, 20), size(draw, 70000), dtype, (draw.uniform(0.1, 2), size(draw, 100), 1, 0)
+        ),
+        lambda: SlotSum(device, dtype, tokens(draw, 40), size(draw, 12), size(draw, 3000)),
+        lambda: DenseGemv(device, dtype, tokens(draw, 300), size(draw, 5000), draw.random() < 0.5),
+    ]
+    return draw.choice(makers)()
+
+
 SHARES = {matmul: 60, grouped: 10, attention: 12, dequantize: 3, copy: 2} | {
     norm: 3,
     activation: 2,
     rotary: 3,
     topk: 2,
     align: 3,
+    step: 8,
 }
 
 

@@ -29,6 +29,15 @@ void check(const Attention& a, const Device& gpu) {
   if (a.capacity >= 8192) EXPECT(2 * a.batch * a.kv_heads * plan.splits >= gpu.sms);  // it is not left idle
   if (a.capacity == 8192 && a.batch == 1000 && !a.lengths) EXPECT(plan.splits == 1);
 
+  for (const int window : {5, 1 << 30}) {
+    const AttentionPlan ring = plan_attention(a, Ring{nullptr, nullptr, window}, gpu);
+    EXPECT(ring.warps >= kFewestWarps && ring.record_bytes() + kMostTokenBytes <= gpu.shared_bytes_per_block);
+    if (ring.merges_in_cluster)
+      EXPECT(gpu.has_clusters && ring.splits > 1 && kHeadsPerBlock % ring.splits == 0);
+    if (window == 5) EXPECT(ring.splits == 1);
+    if (a.batch == 1 && a.capacity == 1000 && window > 5) EXPECT(ring.merges_in_cluster == (gpu.clusters[1][2] > 0));
+  }
+
   Attention unaligned = a;
   unaligned.values.position_stride += 4;
   EXPECT(!plan_attention(unaligned, gpu).uses_tensor_cores);
@@ -47,7 +56,7 @@ int main() {
             for (const DType stored : {dtype, DType::kE5m2}) {
               for (const int* lengths : {some_lengths, static_cast<const int*>(nullptr)}) {
                 const CacheLayout cache{nullptr, 0, 0, head_size, 16 / element_bytes(stored)};
-                check({batch, 32, 8, head_size, capacity, dtype, stored, {}, cache, cache, lengths}, gpu);
+                check({batch, 1, 32, 8, head_size, capacity, dtype, stored, {}, cache, cache, lengths}, gpu);
                 ++problems;
               }
             }

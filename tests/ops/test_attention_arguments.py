@@ -32,7 +32,6 @@ def every_other(tensor):
 EITHER = [
     ({"q": None}, "q: expected a tensor, got None"),
     ({"q": typed(torch.float64)}, f"q: expected {FLOAT_NAMES}, got float64"),
-    ({"q": shaped(2, 4, 1, 64)}, "q: expected shape [B, H, D], got [2, 4, 1, 64]"),
     ({"q": shaped(2, 4, 62)}, HEAD_SIZE + "62"),
     ({"q": shaped(2, 4, 260)}, HEAD_SIZE + "260"),
     ({"q": shaped(2, 4, 0)}, HEAD_SIZE + "0"),
@@ -43,6 +42,7 @@ EITHER = [
     ({"alibi_slopes": shaped(2)}, "alibi_slopes: expected shape [4], got [2]"),
 ]
 RING = [
+    ({"q": shaped(2, 4, 1, 64)}, "q: expected shape [B, H, D], got [2, 4, 1, 64]"),
     *(({name: None}, f"{name}: expected a tensor, got None") for name in ("k", "v", "k_cache", "v_cache")),
     *(
         ({name: typed(torch.bfloat16)}, f"{name}: expected float16, got bfloat16")
@@ -73,6 +73,7 @@ RING = [
     ),
 ]
 PLAIN = [
+    ({"q": shaped(8, 64)}, "q: expected shape [B, H, D], or with an axis of tokens, got [8, 64]"),
     ({"keys": None}, "keys: expected a tensor, got None"),
     ({"values": None}, "values: expected a tensor, got None"),
     ({"keys": typed(torch.float32)}, "keys: expected float16 or uint8, got float32"),

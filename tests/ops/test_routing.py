@@ -16,6 +16,7 @@ from calls import (
     skewed_ids,
     uniform_ids,
 )
+from step_calls import SlotSum
 
 each_id_dtype = pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
 
@@ -160,3 +161,10 @@ def test_the_sorted_slots_may_overwrite_the_ids(device, slots):
 def test_align_any_routing(where, slots, experts, block_size):
     torch.manual_seed(0)
     Align(where, uniform_ids(slots, 1, experts + 2) - 1, experts, block_size).verify()
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize(("tokens", "top", "width"), [(1, 8, 2048), (33, 1, 77), (5, 11, 300)])
+def test_the_sum_of_a_tokens_slots(device, tokens, top, width, normalizes, has_residual):
+    SlotSum(device, torch.float16, tokens, top, width, normalizes, has_residual).verify()

@@ -22,6 +22,7 @@ from kernels_py._tools.bench.measure import require_close
 from kernels_py._tools.harness.moe import Experts, Routing
 from kernels_py._tools.harness.samples import Weights
 from kinds import ActOrder
+from step_calls import DenseGemv, Guesses, RingStep, Sample, SlotSum
 from support import BF16, DTYPES, FP16, GPU_PATHS
 
 FP32, INT32 = torch.float32, torch.int32
@@ -95,6 +96,28 @@ def attention():
         yield decode, normal(dtype, 40, 4, size), *(normal(dtype, 40, 4, 19, size) for _ in range(2))
     unaligned = (normal(FP16, 1, 2, 150, 64, offset=1) for _ in range(2))
     yield decode, normal(FP16, 1, 4, 64, offset=1), *unaligned
+
+
+def steps():
+    calls = [Guesses("cpu", FP16, 2, room=277), Guesses("cpu", BF16, 2, room=45, size=40)]
+    # One split, a cluster of them, and a workspace.
+    rings = [(FP16, 45, 9, 1), (FP16, 600, 3, 1), (BF16, 600, 7, 3), (BF16, 45, 2, 1), (FP16, 9000, 2, 1)]
+    for size, (i, (dtype, room, heads, tokens)) in itertools.product([48, 128, 256, 40], enumerate(rings)):
+        shape = {"size": size, "room": room, "heads": (heads, 1), "tokens": tokens, "is_fp8": i in (0, 3)}
+        calls.append(RingStep("cpu", dtype, [LOWEST, 2 * room + 3], poisoned=False, **shape))
+    calls.append(RingStep("cpu", FP16, [7], tokens=2, poisoned=False))
+    calls += [Sample("cpu", 3, size, dtype) for size, dtype in itertools.product([1, 9001, 40000], FLOATS)]
+    for dtype in FP16, BF16:
+        calls += [
+            SlotSum("cpu", dtype, 3, 9, 77),
+            DenseGemv("cpu", dtype, 9, 77),
+            DenseGemv("cpu", dtype, 9, 2056, True),
+        ]
+    for call in calls:
+        yield (
+            call.function,
+            *(each.contiguous() if torch.is_tensor(each) else each for each in call.arguments.values()),
+        )
 
 
 def copies():
@@ -222,7 +245,7 @@ def every_grouped_plan(problem):
                 yield plan
 
 
-PARTS = {part.__name__: part for part in (attention, copies, elementwise, routing, helpers, grouped)}
+PARTS = {part.__name__: part for part in (attention, steps, copies, elementwise, routing, helpers, grouped)}
 
 
 def main(names):

@@ -25,7 +25,7 @@ SUMMARIES = {
     "synccheck": "SUMMARY: 0 errors",
 }
 # Starting under the sanitizer takes longer than the small parts do, so those share a process.
-DECODER_PARTS = ["attention", "copies+elementwise+routing+helpers", "grouped"]
+DECODER_PARTS = ["attention", "steps", "copies+elementwise+routing+helpers", "grouped"]
 each_tool = pytest.mark.parametrize("tool", SUMMARIES)
 
 

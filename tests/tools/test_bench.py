@@ -377,7 +377,7 @@ def test_the_step_suite_counts_every_samples_tokens(run_on_cpu, monkeypatch, dty
         ("attention", awq_ft_ext, "single_query_attention", None),
         ("attention", kernels_py, "decode_attention", None),
         ("attention", kernels_py.KVCache, "restore", None),
-        ("step", awq_ft_ext, "single_query_attention", None),
+        ("step", step, "ring_attention", None),
         ("step", kernels_py, "rms_norm", None),
         ("experts", awq_ext, "grouped_gemm_forward", None),
         ("experts", awq_ext, "topk_softmax", 0),

@@ -86,9 +86,19 @@ class KVCache:
         lengths: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """`decode_attention` of q [B, H, D] over what is stored. FP8 is read as it lies."""
-        return decode_attention(q, *self._stored(), lengths=lengths, alibi_slopes=alibi_slopes, scale=scale)
+        """`decode_attention` of q over what is stored. FP8 is read as it lies."""
+        return decode_attention(
+            q,
+            *self._stored(),
+            lengths=lengths,
+            alibi_slopes=alibi_slopes,
+            scale=scale,
+            softcap=softcap,
+            sinks=sinks,
+        )
 
     def __repr__(self) -> str:
         return f"KVCache(fp8={self._fp8}, length={self.length}, capacity={self.capacity})"

@@ -8,11 +8,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-import awq_ft_ext
 import kernels_py
 from kernels_py import QuantLinear
 from kernels_py._base.arguments import resolve_group_size
 from kernels_py._formats.registry import INT4_LAYOUTS
+from kernels_py._ops.dense_gemv import dense_gemv
+from kernels_py._ops.ring_attention import ring_attention
+from kernels_py._ops.sample import sample
 from kernels_py._tools.bench import measure
 from kernels_py._tools.bench.model import MOST_ERROR, SHAPE
 from kernels_py._tools.bench.tables import print_table
@@ -54,29 +56,42 @@ class Decoder:
         self.draw = functools.partial(torch.randn, dtype=dtype, device=device)
         self.embedding, self.head = (self.draw(SHAPE["vocab_size"], hidden) for _ in range(2))
         self.gain = self.draw(hidden).fill_(GAIN)
+        self.turns = formulas.cos_sin(torch.arange(CAPACITY, device=device), self.head_size).float()
+        self.greedy = self.turns.new_zeros(4)
 
     def start(self, batch: int) -> None:
         """After a random prompt."""
         self.tokens = torch.arange(batch, device=self.gain.device)
-        self.lengths = torch.full_like(self.tokens, PROMPT, dtype=torch.int32)
-        size, leading = self.head_size, (batch, self.heads[1])
+        self.starts, self.statuses = torch.zeros_like(self.tokens), torch.zeros_like(self.tokens)
+        self.lengths = torch.full_like(self.tokens, PROMPT)
         self.caches = [
-            (self.draw(*leading, size // 8, CAPACITY, 8), self.draw(*leading, CAPACITY, size))
-            for _ in self.blocks
+            self.draw(2, batch, self.heads[1], CAPACITY, self.head_size).unbind() for _ in self.blocks
         ]
 
     def step(self) -> None:
         norm = functools.partial(kernels_py.rms_norm, weight=self.gain, eps=EPS)
+        rotation = *self.turns[self.lengths, None].chunk(2, -1), False
+        options = (
+            self.starts,
+            self.lengths,
+            CAPACITY,
+            self.head_size**-0.5,
+            0,
+            None,
+            *rotation,
+            None,
+            None,
+            0,
+            False,
+        )
         x = self.embedding[self.tokens]
-        for (qkv, o, gate_up, down), (keys, values) in zip(self.blocks, self.caches, strict=True):
-            q, k, v = self._split(qkv(norm(x)))
-            attended = awq_ft_ext.single_query_attention(
-                q, k, v, keys, values, self.lengths, None, CAPACITY - 1, self.head_size, formulas.ROTARY_BASE
-            )
-            x = o(attended.flatten(1), residual=x)
+        for (qkv, o, gate_up, down), cache in zip(self.blocks, self.caches, strict=True):
+            heads = (each[:, None] for each in self._split(qkv(norm(x))))
+            x = o(ring_attention(*heads, *cache, *options).flatten(1), residual=x)
             x = down(gate_up(norm(x), gate="silu"), residual=x)
-        self.logits = norm(x) @ self.head.T
-        torch.argmax(self.logits, -1, out=self.tokens)
+        x = norm(x)
+        self.logits = dense_gemv(x[0], self.head, False)[None] if len(x) == 1 else x @ self.head.T
+        sample(self.logits, self.greedy, self.starts, self.starts[:0], self.tokens, self.statuses)
         self.lengths.add_(1)
 
     def expected_logits(self) -> Tensor:
@@ -84,11 +99,10 @@ class Decoder:
         qkv, o, gate_up, down = (each.double() for each in self.dense)
         x, length = self.embedding[self.tokens].double(), int(self.lengths[0])
         turns = formulas.cos_sin(self.lengths, self.head_size)
-        for keys, values in self.caches:
+        for cache in self.caches:
             q, k, v = self._split(formulas.rms_norm(x, self.gain, EPS) @ qkv)
-            earlier = keys[:, :, :, :length].transpose(2, 3).flatten(3), values[:, :, :length]
-            pairs = zip(earlier, (formulas.rotate(k, turns), v), strict=True)
-            context = (torch.cat([old, new[:, :, None]], 2) for old, new in pairs)
+            pairs = zip(cache, (formulas.rotate(k, turns), v), strict=True)
+            context = (torch.cat([old[:, :, :length], new[:, :, None]], 2) for old, new in pairs)
             x = x + formulas.attention(formulas.rotate(q, turns), *context).flatten(1) @ o
             both = formulas.rms_norm(x, self.gain, EPS) @ gate_up
             x = x + formulas.silu_and_mul(torch.cat([both[:, 0::2], both[:, 1::2]], 1)) @ down
@@ -121,6 +135,8 @@ def _tokens_a_second(decoder: Decoder, batch: int) -> float:
     measure.require_close(
         decoder.logits, expected, f"from a step at batch {batch}", MOST_ERROR[decoder.gain.dtype]
     )
+    if not decoder.tokens.equal(decoder.logits.argmax(-1)):
+        raise RuntimeError(f"wrong result: a step at batch {batch} chose other tokens than the best")
 
     def decode() -> None:
         decoder.lengths.fill_(PROMPT)

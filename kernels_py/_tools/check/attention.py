@@ -1,5 +1,6 @@
-"""Attention over both cache layouts, and KVCache's copies."""
+"""Attention over each kind of cache, KVCache's copies, and the choice of a token."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ import torch
 import awq_ft_ext
 import kernels_py
 from kernels_py._base.arguments import FLOAT_DTYPES_AND_FP32, name_of
+from kernels_py._ops.ring_attention import ring_attention
+from kernels_py._ops.sample import sample
 from kernels_py._tools.check.cases import FLOAT32_ROUNDOFF, Case, rounded, roundoff
 from kernels_py._tools.harness import formulas
 
@@ -27,6 +30,9 @@ def cases(device: torch.device) -> Iterator[Case]:
             yield _single_query(details, q, keys, values, rotary_dim, device)
         for fp8 in False, True:
             yield from _cached(details, q, keys, values, fp8, device)
+        if dtype != torch.float32:
+            yield _ring(details, q, keys, values, device)
+    yield from _sampling(device)
 
 
 def _attended(
@@ -66,6 +72,40 @@ def _single_query(
     stored[:, :, -1] = formulas.rotate(keys[:, :, -1], turns)
     expected = _attended(formulas.rotate(q, turns), stored, values, q.dtype, rotary_dim > 0)
     return Case("attention, single_query_attention", f"{details}, rotary size {rotary_dim}", call, *expected)
+
+
+def _ring(
+    details: str, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, device: torch.device
+) -> Case:
+    context, size = keys.shape[2:]
+
+    def call() -> torch.Tensor:
+        new = (each[:, None].to(device) for each in (q, keys[:, :, -1], values[:, :, -1]))
+        rings = (
+            each.index_fill(2, torch.tensor(context - 1), math.nan).to(device) for each in (keys, values)
+        )
+        span = torch.tensor([[0] * BATCH, [context - 1] * BATCH], device=device)
+        attended: torch.Tensor = ring_attention(
+            *new, *rings, *span, context, size**-0.5, 0, None, None, None, False, None, None, 0, False
+        )
+        return attended[:, 0]
+
+    return Case("generate, attention", details, call, *_attended(q, keys, values, q.dtype))
+
+
+def _sampling(device: torch.device) -> Iterator[Case]:
+    """Each setting leaves only the best token."""
+    logits = torch.stack([torch.arange(5000.0).roll(shift) for shift in (7, 4321)]) / 100
+
+    def call(*settings: float) -> torch.Tensor:
+        seeds, tokens, statuses = torch.zeros(3, len(logits), dtype=torch.int64, device=device).unbind()
+        sample(logits.to(device), torch.tensor(settings, device=device), seeds, seeds[:0], tokens, statuses)
+        return tokens
+
+    for settings in (0.0, 0, 1, 0), (1.0, 1, 1, 0), (1.0, 0, 0.001, 0), (1.0, 0, 1, 0.999):
+        yield Case(
+            "generate, sampling", f"settings {settings}", functools.partial(call, *settings), logits.argmax(1)
+        )
 
 
 def _cached(
