@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kernels_py._formats.exl2 import pack_exl2 as pack_exl2
     from kernels_py._formats.quantize import quantize as quantize
     from kernels_py._hf.decode.cache import FP8Cache as FP8Cache
-    from kernels_py._hf.decode.graphs import cuda_graphs as cuda_graphs
+    from kernels_py._hf.decode.lending import cuda_graphs as cuda_graphs
     from kernels_py._hf.load.load import load_model as load_model
     from kernels_py._hf.load.patch import patch_transformers as patch_transformers
     from kernels_py._nn.attention import decode_attention as decode_attention
@@ -33,7 +33,7 @@ _HOMES = {
     "QuantLinear": "_nn.linear",
     "RowParallelLinear": "_nn.parallel",
     "convert": "_formats.convert",
-    "cuda_graphs": "_hf.decode.graphs",
+    "cuda_graphs": "_hf.decode.lending",
     "decode_attention": "_nn.attention",
     "find_solutions": "_runtime.tuning.solutions",
     "force_main_loop": "_runtime.plans",

@@ -144,7 +144,7 @@ def make_pair(
     dense, orders = load_file(pair.dense / "model.safetensors"), {}
     for key, tensor in dense.items():
         if tensor.dim() == 1:
-            dense[key] = (torch.randn(tensor.shape) / 4 + key.endswith("weight")).to(dtype)
+            dense[key] = (torch.randn(tensor.shape) / 4 + tensor * key.endswith("weight")).to(dtype)
         else:
             dense[key] = (torch.randn(tensor.shape) * tensor.shape[-1] ** -0.5).to(dtype)
     packed = dict(dense)

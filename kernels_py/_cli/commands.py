@@ -77,6 +77,10 @@ def _info(parser: Parser) -> None:
     )
     add_group_size(parser, 128)
     add_layouts(parser)
+    parser.add_argument(
+        "--model", help="a hub name or a folder: say instead which path each of its parts takes"
+    )
+    add_trust_remote_code(parser)
 
 
 def _compile(parser: Parser) -> None:

@@ -32,7 +32,7 @@ NIBBLE_OF_COLUMN = (0, 4, 1, 5, 2, 6, 3, 7)
 class AwqGemm(Int4Layout):
     n_multiple, awq_format = 8, "awq"
     column_axes = MappingProxyType({"qweight": (1, 8), "scales": (1, 1), "qzeros": (1, 8)})
-    survives_repacking = True
+    nibble_of_column, survives_repacking = NIBBLE_OF_COLUMN, True
 
     def shapes(self, k: int, n: int, group_size: int) -> Shapes:
         return (k, n // 8), (k // group_size, n), (k // group_size, n // 8)

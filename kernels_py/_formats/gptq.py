@@ -24,6 +24,7 @@ from kernels_py._formats.quantize import MAX_CODE, Quantized
 class Gptq(Int4Layout):
     k_multiple, n_multiple, own_op = 8, 8, "gptq_gemm"
     column_axes = MappingProxyType({"qweight": (1, 1), "scales": (1, 1), "qzeros": (1, 8)})
+    nibble_of_column = range(8)
     has_g_idx = survives_repacking = True
 
     def shapes(self, k: int, n: int, group_size: int) -> Shapes:

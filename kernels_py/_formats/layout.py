@@ -28,6 +28,8 @@ class Layout(ABC):
     k_multiple = n_multiple = 1
     # For each tensor that has an axis along N: that axis, and the columns in a step along it.
     column_axes: Mapping[str, tuple[int, int]]
+    # If its tensors step along N by a column or by a word of eight: where each of those lies in the word.
+    nibble_of_column: Sequence[int] | None = None
     has_g_idx = False  # which lets a group be any rows, and of any size
     survives_repacking = False  # whether every bit comes back from another layout; padding may not
     # Its name for `convert --format`, if checkpoints hold it as an AWQ config's "version".

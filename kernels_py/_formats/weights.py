@@ -8,7 +8,6 @@ from torch import Tensor
 
 from kernels_py._formats.act_order import groups_in_order
 from kernels_py._formats.convert import convert
-from kernels_py._formats.quantize import Quantized
 from kernels_py._formats.registry import INT4_LAYOUTS, LAYOUTS
 
 
@@ -80,35 +79,6 @@ def join_columns(parts: Sequence[Weights]) -> Weights:
         if name in tensors:
             tensors[name] = torch.cat([part.tensors[name] for part in parts], axis)
     return parts[0]._replace(n=sum(part.n for part in parts), tensors=tensors)
-
-
-def interleave_columns(even: Weights, odd: Weights) -> Weights:
-    """It shares no tensor with them."""
-    if even.layout not in INT4_LAYOUTS or even.n != odd.n or not can_join([even, odd]):
-        raise ValueError(
-            "only layers of one 4-bit layout can be interleaved, with the same features, group size, "
-            "act-order, dtypes and device, and both with a bias or neither"
-        )
-
-    def in_turn(*pair: Tensor) -> Tensor:
-        return torch.stack(pair, -1).flatten(-2)
-
-    record = INT4_LAYOUTS[even.layout]
-
-    def decoded(held: dict[str, Tensor]) -> Quantized:
-        scales, qzeros = held["scales"], held["qzeros"]
-        if record.has_offsets:  # which need not be any zero point's, so they go round the decoding
-            scales, qzeros = torch.ones_like(scales), torch.zeros_like(qzeros)
-        return record.decode(held["qweight"], scales, qzeros, even.group_size)
-
-    packed = record.encode(*map(in_turn, decoded(even.tensors), decoded(odd.tensors)))
-    tensors = {name: tensor.contiguous() for name, tensor in packed._asdict().items()}
-    if record.has_offsets:
-        tensors |= {name: in_turn(even.tensors[name], odd.tensors[name]) for name in ("scales", "qzeros")}
-    for name in even.tensors.keys() - tensors.keys():
-        own = even.tensors[name]
-        tensors[name] = in_turn(own, odd.tensors[name]) if name == "bias" else own.clone()
-    return even._replace(n=2 * even.n, tensors=tensors)
 
 
 def columns_of_a_share(layout: str, n: int, shares: int) -> int:

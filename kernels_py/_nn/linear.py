@@ -13,9 +13,10 @@ from kernels_py._base.arguments import FLOAT_DTYPES, expect_matrix_size, expect_
 from kernels_py._base.capture import is_captured
 from kernels_py._base.gradients import is_autocast, needs_gradient
 from kernels_py._formats.fusion import GATES, NO_FUSION, Fusion
+from kernels_py._formats.interleave import interleave_columns
 from kernels_py._formats.layout import Bits, GroupSize
 from kernels_py._formats.registry import LAYOUTS
-from kernels_py._formats.weights import Weights, interleave_columns
+from kernels_py._formats.weights import Weights
 from kernels_py._nn.exl2 import Exl2Storage
 from kernels_py._nn.gptq import GptqStorage
 from kernels_py._nn.storage import GemmStorage, Storage

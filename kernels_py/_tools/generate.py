@@ -20,7 +20,7 @@ from kernels_py._tools import convert
 from kernels_py._tools.harness import options
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_WARM_UP_TOKENS = 3  # from the prompt, from a trial step, and from the step that captures the graph
+_WARM_UP_TOKENS = 2  # from the prompt, and from the step that captures the graph
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
             transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         )
         with force_main_loop(arguments.main_loop):
-            _generate(model, inputs, length, streamer, arguments.fp8_cache, is_split)
+            _generate(model, inputs, length, streamer, arguments.fp8_cache)
         _tell(f"{streamer.summary()}; peak {_peak_memory(device)}")
     return 0
 
@@ -77,25 +77,12 @@ def _length_limit(config: dict[str, Any]) -> int | None:
     return next((place[key] for place in places for key in keys if place.get(key)), None)
 
 
-def _generate(model: Any, inputs: Any, length: int, streamer: Any, is_fp8: bool, is_split: bool) -> None:
-    from transformers import StaticCache
-
-    from kernels_py._hf.decode import graphs
+def _generate(model: Any, inputs: Any, length: int, streamer: Any, is_fp8: bool) -> None:
     from kernels_py._hf.decode.cache import FP8Cache, cache_argument
 
-    settings: dict[str, Any] = {
-        "max_length": length,
-        "max_new_tokens": None,
-        "do_sample": False,
-        "cache_implementation": None,
-    }
-    is_static = not is_split and graphs.can_replay(model, StaticCache(model.config, length))
-    if is_fp8:
-        settings[cache_argument(model)] = FP8Cache(model.config, length if is_static else None)
-    elif is_static:
-        settings["cache_implementation"] = "static"
-    with graphs.cuda_graphs(model):
-        model.generate(**inputs, **settings, num_beams=1, streamer=streamer)
+    settings = {cache_argument(model): FP8Cache(model.config)} if is_fp8 else {}
+    plain = {"max_new_tokens": None, "do_sample": False, "num_beams": 1, "cache_implementation": None}
+    model.generate(**inputs, **settings, **plain, max_length=length, streamer=streamer)
 
 
 class _Stopwatch:

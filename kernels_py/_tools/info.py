@@ -28,6 +28,8 @@ Line = tuple[str, str]
 
 def run(arguments: argparse.Namespace) -> int:
     device = options.choose_device(arguments.device)
+    if arguments.model:
+        return _explain(arguments, device)
     k, n = arguments.shape
     group_size = resolve_group_size(arguments.group_size, k)
     layer = Problem(device, 1, k, n, group_size)
@@ -37,6 +39,20 @@ def run(arguments: argparse.Namespace) -> int:
         *_other_functions(layer),
     ]:
         print(f"{label:<24} {text}".rstrip())
+    return 0
+
+
+def _explain(arguments: argparse.Namespace, device: torch.device) -> int:
+    options.need_transformers("--model")
+    from kernels_py._hf.decode.explain import explain
+    from kernels_py._hf.load.load import load_model
+
+    lines = list(
+        explain(load_model(arguments.model, device=device, trust_remote_code=arguments.trust_remote_code))
+    )
+    width = max(len(label) for label, _ in lines)
+    for label, text in lines:
+        print(f"{label:<{width}}  {text}")
     return 0
 
 

@@ -1,3 +1,4 @@
+import collections
 import re
 
 import pytest
@@ -6,6 +7,30 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import kernels_py
 from kernels_py._checkpoints.shards import Shards
+from kernels_py._hf.decode.lane import Lane
+from kernels_py._runtime.graphs import Graph
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """Of the fast path's steps, and of the graphs that it has captured and replayed."""
+    seen = collections.Counter()
+
+    def count(owner, name, label):
+        original = getattr(owner, name)
+
+        def counting(*args, **kwargs):
+            result = original(*args, **kwargs)
+            seen[label] += 1
+            return result
+
+        monkeypatch.setattr(owner, name, counting)
+
+    count(Lane, "step", "steps")
+    count(Lane, "step_and_choose", "steps")
+    count(Graph, "__init__", "captures")
+    count(Graph, "replay", "replays")
+    return seen
 
 
 @pytest.fixture

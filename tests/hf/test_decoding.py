@@ -1,4 +1,4 @@
-"""Fused blocks, the attention function, and generate with each kind of cache."""
+"""A model's own forward method, and transformers' own loop with each kind of cache."""
 
 import collections
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ from checkpoints import (
     ops_called,
     some_tokens,
 )
-from kernels_py import FP8Cache, cuda_graphs, load_model
+from kernels_py import FP8Cache, load_model
 from support import FP16, Recorder, assert_same, forbidding_syncs, refused, relative_error
 
 STEPS = 9
@@ -46,13 +46,8 @@ def calls_of_a_step(model):
 )
 def test_a_block_takes_four_matmuls(tmp_path, kind, op):
     model = load_model(make_pair(tmp_path, kind, "qwen2").packed, device="cpu")
-    assert calls_of_a_step(model) == {
-        op: 8,
-        "rms_norm": 5,
-        "silu_and_mul": 2,
-        "rotary_neox": 2,
-        "decode_attention": 2,
-    }
+    gating = {"silu_and_mul": 2} if "gemv" in kind else {}  # the others gate in the matmul
+    assert calls_of_a_step(model) == {op: 8, "rms_norm": 5, "rotary_neox": 2, "decode_attention": 2} | gating
 
 
 def test_siblings_with_other_row_orders_stay_apart(tmp_path, device):
@@ -187,71 +182,6 @@ def test_generate_compiles_into_one_graph(tmp_path, device, kind, name):
         result = generate(model, cache_implementation="static", compile_config=config)
         assert error_of(pair, *result) < LOGIT_ERRORS[FP16]
     assert (counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]) == (1, 0)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("kind", "name", "shape", "replays"),
-    [
-        ("awq", "qwen2", {}, STEPS - 2),
-        ("act_order", "llama", {}, STEPS - 2),
-        ("compressed", "qwen3_moe", {}, STEPS - 2),
-        ("awq", "gpt2", {}, STEPS - 2),
-        ("act_order", "qwen3_moe", {}, 0),
-        ("awq", "mistral", {}, 0),
-        ("awq", "llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, 0),
-    ],
-)
-def test_replayed_steps_are_the_eager_ones(tmp_path, monkeypatch, kind, name, shape, replays):
-    model = load_model(make_pair(tmp_path, kind, name, **shape).packed, device="cuda")
-    seen, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(replay(graph)))
-    expected = generate(model, cache_implementation="static", disable_compile=True)
-    with cuda_graphs(model):
-        for _ in range(2):
-            assert_same(generate(model, cache_implementation="static")[2], expected[2])
-    assert len(seen) == 2 * replays
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "options", [{"num_beams": 2}, {"prefill_chunk_size": 3}, {"output_hidden_states": True}], ids=str
-)
-def test_replays_under_generates_other_options(tmp_path, options):
-    model = load_model(make_pair(tmp_path).packed, device="cuda")
-
-    def run(**more):
-        settings = {
-            "max_new_tokens": STEPS,
-            "cache_implementation": "static",
-            "return_dict_in_generate": True,
-        }
-        result = model.generate(some_tokens("cuda"), output_scores=True, **settings, **options, **more)
-        return result.sequences, result.scores, result.hidden_states or ()
-
-    expected = run(disable_compile=True)
-    with cuda_graphs(model):
-        torch.testing.assert_close(run(), expected, rtol=0, atol=0)
-
-
-@pytest.mark.gpu
-def test_replays_with_an_adapter_and_the_fp8_cache(tmp_path):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["v_proj", "up_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(load_model(make_pair(tmp_path).packed, device="cuda"), config).eval()
-    expected = generate(model, FP8Cache(model.config, 32), disable_compile=True)
-    with cuda_graphs(model):
-        assert_same(generate(model, FP8Cache(model.config, 32))[2], expected[2])
-
-
-def test_cuda_graphs_leaves_the_model_as_it_was(tmp_path):
-    model = load_model(make_pair(tmp_path).packed, device="cpu")
-    with cuda_graphs(model), cuda_graphs(model):
-        got = generate(model, cache_implementation="static", compile_config=compiling(model.device))
-    assert "get_compiled_call" not in vars(model)
-    assert_same(got[2], generate(model, cache_implementation="static")[2])
-    with refused("got Linear"), cuda_graphs(torch.nn.Linear(1, 1)):
-        pass
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from checkpoints import CACHE, assert_same_tensors, read_tensors
+from generating import assert_as_stock
 from kernels_py import FP8Cache, load_model
 from kernels_py._checkpoints.formats import WRITTEN_FORMATS
 from kernels_py._cli import main
@@ -116,6 +117,18 @@ def test_a_rounded_model(tmp_path, smollm2):
     folder = converted(smollm2, tmp_path, "awq")
     got = perplexity(load_model(folder, device="cpu", dtype=FP16), folder)
     assert_close("rounded", got, perplexity(dense_twin(folder), folder))
+
+
+def test_the_fast_path_gives_the_stock_loops_greedy_text(device, calibrated, counts):
+    model, tokenizer = (
+        load_model(calibrated, device=device),
+        transformers.AutoTokenizer.from_pretrained(calibrated),
+    )
+    chat = [{"role": "user", "content": "Explain why the sky is blue."}]
+    call = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
+    tokens = assert_as_stock(model, **call, max_new_tokens=24, do_sample=False)
+    print(tokenizer.decode(tokens[0]))
+    assert counts["steps"] == 23
 
 
 def test_the_fp8_cache_costs_little(device, calibrated):

@@ -1,1 +1,1 @@
-"""What speeds up a decoding step: attention, the FP8 cache and CUDA graphs."""
+"""The decoding step that `generate` replays, and what speeds up transformers' own."""

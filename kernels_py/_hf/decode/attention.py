@@ -12,12 +12,13 @@ from transformers.masking_utils import sdpa_mask
 
 from kernels_py._base.arguments import FLOAT_DTYPES
 from kernels_py._base.gradients import needs_gradient
+from kernels_py._hf.forms.attention import POSITIONS
 from kernels_py._nn.attention import fp8_as_bytes
 from kernels_py._ops.attention import HEAD_SIZES, decode_attention
 
 NAME = "awq_kernels_sdpa"
 _TENSOR_CORE_MULTIPLE = 16  # other head sizes take a kernel that is slower than torch's
-_POSITIONS = ("position_ids", "cache_position")  # the only tensors that attention may pass over
+_CAPPED_ROWS = 512  # of queries, whose scores are in memory at once
 
 
 def attend(
@@ -32,12 +33,47 @@ def attend(
 ) -> tuple[Tensor, None]:
     """`key` and `value` may be FP8."""
     key, value = fp8_as_bytes(key), fp8_as_bytes(value)
+    softcap = kwargs.get("softcap") or 0.0
     if dropout == 0 and _suits_the_kernel(query, key, value, attention_mask) and _is_plain(kwargs):
         mask = None if attention_mask is None else attention_mask[:, 0, 0].expand(len(key), -1)
-        return decode_attention(query[:, :, 0], key, value, None, None, scaling, mask).unsqueeze(1), None
+        return decode_attention(query[:, :, 0], key, value, None, None, scaling, mask, softcap).unsqueeze(
+            1
+        ), None
     if key.dtype == torch.uint8:
         key, value = (each.view(torch.float8_e5m2).to(query.dtype) for each in (key, value))
+    if softcap:
+        is_causal = (
+            attention_mask is None and query.shape[2] > 1 and kwargs.get("is_causal", module.is_causal)
+        )
+        return _capped(query, key, value, attention_mask, bool(is_causal), dropout, scaling, softcap), None
     return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **kwargs)
+
+
+def _capped(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    dropout: float,
+    scale: float | None,
+    softcap: float,
+) -> Tensor:
+    """torch's attention has no softcap, and transformers would leave it out."""
+    positions, parts = torch.arange(key.shape[2], device=key.device), []
+    for start in range(0, query.shape[2], _CAPPED_ROWS):
+        rows = slice(start, min(start + _CAPPED_ROWS, query.shape[2]))
+        grouped = query[:, :, rows].unflatten(1, (key.shape[1], -1))
+        scores = ((grouped * (scale or query.shape[-1] ** -0.5)) @ key[:, :, None].mT).flatten(1, 2).float()
+        scores = softcap * torch.tanh(scores / softcap)
+        if is_causal or mask is not None:
+            own = positions <= positions[rows, None] if mask is None else mask[..., rows, :]
+            scores = (
+                scores.where(own, torch.finfo(scores.dtype).min) if own.dtype == torch.bool else scores + own
+            )
+        weights = torch.nn.functional.dropout(scores.softmax(-1), dropout).to(value.dtype)
+        parts.append((weights.unflatten(1, (key.shape[1], -1)) @ value[:, :, None]).flatten(1, 2))
+    return torch.cat(parts, 2).transpose(1, 2).contiguous()
 
 
 def _suits_the_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -55,8 +91,8 @@ def _suits_the_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
 
 
 def _is_plain(options: dict[str, Any]) -> bool:
-    has_tensors = any(isinstance(value, Tensor) for name, value in options.items() if name not in _POSITIONS)
-    return not has_tensors and options.get("softcap") is None and not options.get("output_attentions")
+    has_tensors = any(isinstance(value, Tensor) for name, value in options.items() if name not in POSITIONS)
+    return not has_tensors and not options.get("output_attentions")
 
 
 def install(model: Any) -> None:

@@ -1,8 +1,10 @@
-"""A shorter way through the Llama family's attention modules, with the rotary embedding in one kernel."""
+"""A shorter way through attention modules that compute as Llama's does, with the rotation in one kernel."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,14 +13,22 @@ from transformers import Cache
 
 from kernels_py._base.gradients import is_autocast, needs_gradient
 from kernels_py._hf.decode import attention
+from kernels_py._hf.decode.cache import cache_argument
+from kernels_py._hf.forms.attention import Rotation, attention_form
+from kernels_py._hf.forms.probe import UnlikeError, by_place, expect, failing_as_unlike
 from kernels_py._hf.modules.blocks import RMSNorm
-from kernels_py._hf.modules.edits import has_stock_forward, is_patched, is_stock, is_unedited, own_forward
+from kernels_py._hf.modules.edits import (
+    has_stock_forward,
+    is_known,
+    is_patched,
+    is_stock,
+    is_unedited,
+    own_forward,
+)
 from kernels_py._hf.modules.joined import Siblings, call_sharing
 from kernels_py._hf.modules.linear import can_run_as_one
 from kernels_py._ops.rotary import rotary_neox
 
-# Others differ in what they rotate, norm or gate, so they keep transformers' own code.
-_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 # The kernel's form of the angles rides on transformers' cosines, and is lost if those move to another GPU.
 _TABLE = "awq_kernels_table"
 
@@ -36,8 +46,9 @@ def _may_rotate_otherwise(base: Any, rotary: nn.Module) -> bool:
     """What can be asked once for all layers. Global hooks rule out the shorter way anyhow."""
     if len(rotary._forward_hooks) > 1 or own_forward(rotary) or not has_stock_forward(rotary):
         return True
-    rotate = sys.modules[type(base).__module__].apply_rotary_pos_emb
-    if base.rotary_emb is not rotary or not is_stock(getattr(rotate, "forward", rotate)):
+    home = vars(sys.modules[type(base).__module__]).values()
+    helpers = (getattr(each, "forward", each) for each in home if isinstance(each, FunctionType | nn.Module))
+    if base.rotary_emb is not rotary or not all(map(is_known, helpers)):
         return True
     config, kinds = base.config, set()
     for layer in base.layers:
@@ -88,13 +99,35 @@ def _forward(module: Any, groups: Sequence[Siblings], *args: Any, **kwargs: Any)
     return children["o_proj"](y.flatten(2)), None
 
 
+def _has_the_form(model: Any, inner: Any, angles: tuple[Tensor, Tensor]) -> bool:
+    """Whether it computes what `_forward` does."""
+    x, cache = torch.empty(1, 1, model.base_model.config.hidden_size), Cache(layers=[])
+    given = {
+        "hidden_states": x,
+        "position_embeddings": angles,
+        "attention_mask": x,
+        cache_argument(model): cache,
+    }
+    form = attention_form(inner, by_place((), given))
+    half, norms = inner.head_dim // 2, ("q_norm", "k_norm") * ("q_norm" in inner._modules)
+    return (
+        (form.inputs, form.output, form.layer) == (("q_proj", "k_proj", "v_proj"), "o_proj", inner.layer_idx)
+        and (form.norms, form.norms_each_head, form.extra_outputs) == (norms, True, 1)
+        and form.rotation == Rotation("position_embeddings", slice(half), False)
+        and form.scores.sinks is None
+        and form.scores[:2] == (inner.scaling, 0)
+    )
+
+
 def install(model: Any, groups: Mapping[nn.Module, Sequence[Siblings]]) -> None:
     """Before accelerate wraps the modules' forward methods. `groups` are by their parent."""
-    family = model.config.model_type
-    if family not in _FAMILIES or type(model).__module__ != f"transformers.models.{family}.modeling_{family}":
-        return
-    model.base_model.rotary_emb.register_forward_hook(functools.partial(_add_table, model.base_model))
-    for layer in model.base_model.layers:
-        layer.self_attn.forward = functools.partial(
-            _forward, layer.self_attn, groups.get(layer.self_attn, ())
-        )
+    base = model.base_model
+    with contextlib.suppress(UnlikeError), failing_as_unlike(), torch.device("cpu"):
+        angles = type(base.rotary_emb)(base.config)(torch.empty(1).half(), torch.arange(3)[None])
+        expect(angles[0].dtype == torch.float16, "its angles are wide")
+        inners = [layer.self_attn for layer in base.layers]
+        if not all(inner in groups and _has_the_form(model, inner, angles) for inner in inners):
+            return
+        base.rotary_emb.register_forward_hook(functools.partial(_add_table, base))
+        for inner in inners:
+            inner.forward = functools.partial(_forward, inner, groups[inner])

@@ -16,7 +16,7 @@ from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._checkpoints.scheme import find_scheme, read_scheme
 from kernels_py._checkpoints.settings import UnsupportedError
 from kernels_py._checkpoints.shards import Shards
-from kernels_py._hf.decode import attention
+from kernels_py._hf.decode import attention, generate
 from kernels_py._hf.load import assembly, sharding
 from kernels_py._hf.load.adapters import has_adapter
 from kernels_py._hf.load.saving import save_pretrained
@@ -146,6 +146,7 @@ class PackedQuantizer(HfQuantizer):
             sharding.sample_alike(model, process_group)
         else:
             self._unloaded = UnloadedTensors(model, found, checkpoint.shards, self._dtype)
+            generate.install(model)
         model.save_pretrained = functools.partial(save_pretrained, model)
         attention.install(model)
         # Saving undoes the renamings that loading used, and transformers saw only the dense tensors' names.

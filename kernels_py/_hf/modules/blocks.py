@@ -1,15 +1,18 @@
 """Stand-ins for the norms, gated MLPs and activations around the packed layers."""
 
-import inspect
+import contextlib
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from kernels_py._base.gradients import needs_gradient
+from kernels_py._hf.forms.mlp import MlpForm, mlp_form
+from kernels_py._hf.forms.norm import NormForm, may_be_a_norm, norm_form
+from kernels_py._hf.forms.probe import UnlikeError
 from kernels_py._hf.modules.edits import is_patched, is_unedited
 from kernels_py._hf.modules.joined import Siblings
 from kernels_py._hf.modules.linear import can_run_as_one
@@ -17,6 +20,7 @@ from kernels_py._ops.activation import silu_and_mul
 from kernels_py._ops.norm import rms_norm
 
 _SILUS = (nn.SiLU, type(ACT2FN["silu"]))
+_LLAMAS_MLP = MlpForm(("gate_proj", "up_proj"), "silu", "down_proj")
 
 
 class RMSNorm(nn.Module):
@@ -59,7 +63,7 @@ class GatedMlp(nn.Module):
         children: dict[str, Any] = self._modules
         gate, up, act = children["gate_proj"], children["up_proj"], children["act_fn"]
         if can_run_as_one((gate, up), x) and is_silu(act, x) and not needs_gradient(x):
-            inner = gated(gate.multiply(x))
+            inner = gate.multiply(x, "silu") if gate.siblings.are_interleaved else gated(gate.multiply(x))
         else:
             for group in self.groups:
                 group.open(self, True)
@@ -96,16 +100,16 @@ def gated(both: Tensor) -> Tensor:
 
 
 def stand_in_for(module: nn.Module) -> nn.Module | None:
-    """Many models repeat Llama's two modules word for word, and a look-alike may differ in any detail."""
-    if _runs_as(module, LlamaRMSNorm) and module.get_parameter("weight").dim() == 1:
-        return RMSNorm(module)
-    if _runs_as(module, LlamaMLP) and type(module.get_submodule("act_fn")) in _SILUS:
-        return GatedMlp(module)
+    """Only for a class whose forward method is all of its code, since a patch to another would go unseen."""
+    methods = {name for name, value in vars(type(module)).items() if isinstance(value, FunctionType)}
+    if not methods <= {"__init__", "forward", "extra_repr"} or type(module).__bases__ != (nn.Module,):
+        return None
+    children: dict[str, Any] = module._modules
+    with contextlib.suppress(UnlikeError):
+        llamas_norm = NormForm(vars(module).get("variance_epsilon", 0), False, False, True)
+        if may_be_a_norm(module) and norm_form(module) == llamas_norm:
+            return RMSNorm(module)
+        has_parts = children.keys() == {*_LLAMAS_MLP.inputs, _LLAMAS_MLP.output, "act_fn"}
+        if has_parts and type(children["act_fn"]) in _SILUS and mlp_form(module, 8) == _LLAMAS_MLP:
+            return GatedMlp(module)
     return None
-
-
-def _runs_as(module: nn.Module, model: type[nn.Module]) -> bool:
-    one, other = (getattr(inspect.unwrap(each.forward), "__code__", None) for each in (module, model))
-    return all(
-        getattr(one, part, 0) == getattr(other, part, 1) for part in ("co_code", "co_names", "co_consts")
-    )

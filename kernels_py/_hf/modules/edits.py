@@ -1,10 +1,23 @@
 """Whether a user has changed what calling a module does. A fused path calls no module, so it must ask."""
 
+import sys
 from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+
+_LIBRARIES = {
+    "accelerate",
+    "huggingface_hub",
+    "kernels",
+    "kernels_py",
+    "peft",
+    "torch",
+    "transformers",
+    "typing_extensions",
+}
+_LIBRARIES |= {"causal_conv1d", "fla"}  # the recurrent layers' kernels
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -43,7 +56,17 @@ def has_stock_forward(module: nn.Module) -> bool:
 def is_stock(function: Any) -> bool:
     """Through all its decorators, some of which are torch's and the kernels package's."""
     while function is not None:
-        if not _home_of(function).startswith(("transformers.", "torch.", "kernels.")):
+        if not home_of(function).startswith(("transformers.", "torch.", "kernels.")):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+def is_known(function: Any) -> bool:
+    """Whether it and all its decorators come from a library that models are built of, and not from a user."""
+    while function is not None:
+        package = home_of(function).partition(".")[0]
+        if package not in _LIBRARIES and package not in sys.stdlib_module_names:
             return False
         function = getattr(function, "__wrapped__", None)
     return True
@@ -62,19 +85,6 @@ def own_forward(module: nn.Module) -> Any:
     return None if getattr(inner, "__func__", None) is type(module).forward else inner
 
 
-def runs_foreign_code(model: nn.Module) -> bool:
-    """Whether any hook or wrapped forward method is a user's. Those of these libraries only compute."""
-    added: list[Any] = [
-        *torch_module._global_forward_hooks.values(),
-        *torch_module._global_forward_pre_hooks.values(),
-    ]
-    for module in model.modules():
-        added += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        if (forward := own_forward(module)) is not None:
-            added.append(forward)
-    return not all(_home_of(each).startswith(("kernels_py.", "transformers.", "peft.")) for each in added)
-
-
-def _home_of(function: Any) -> str:
+def home_of(function: Any) -> str:
     """By its globals, since functools.wraps copies `__module__`."""
     return str(getattr(getattr(function, "func", function), "__globals__", {}).get("__name__"))

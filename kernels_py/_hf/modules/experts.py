@@ -172,21 +172,26 @@ class PackedExperts(PackedModule):
         x, shares = hidden_states.to(self.activation_dtype), top_k_weights.float()
         if self._process_group:
             x, shares = self._process_group.fan_out(x), self._process_group.fan_out(shares)
-        stacks: dict[str, Any] = self._modules  # much quicker than a module's attributes
-        if stacks["gate_up"] is None or needs_gradient(x, shares):
+        if self._modules["gate_up"] is None or needs_gradient(x, shares):
             y = self._in_turns(x, top_k_index, shares)
         else:
-            y = self._at_once(stacks["gate_up"], stacks["down"], x, top_k_index, shares)
+            y = self.of_slots(x, top_k_index, shares, self.blank_routing(shares.numel()), True).sum(1)
         return (self._process_group.add_up(y) if self._process_group else y).to(hidden_states.dtype)
 
-    def _at_once(self, gate_up: _Stack, down: _Stack, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        slots = chosen.numel()
+    def blank_routing(self, slots: int) -> list[Tensor]:
         blocks = most_blocks(slots, self.num_experts, BLOCK_SIZE)
-        routing = [x.new_full([BLOCK_SIZE * blocks], slots, dtype=torch.int32)]
-        routing += [routing[0].new_empty(blocks), routing[0].new_empty(1)]
+        places = self.anchor.new_full([BLOCK_SIZE * blocks], slots, dtype=torch.int32)
+        return [places, places.new_empty(blocks), places.new_empty(1)]
+
+    def of_slots(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, routing: list[Tensor], weighs: bool
+    ) -> Tensor:
+        """[T, k, N], by two grouped GEMMs."""
+        stacks: dict[str, Any] = self._modules
         moe_align(chosen, self.num_experts, BLOCK_SIZE, *routing)
-        inner = self._gated(gate_up.multiply_slots(x.unsqueeze(1), shares, routing, False))
-        return down.multiply_slots(inner, shares, routing, True).sum(1)
+        inner = self._gated(stacks["gate_up"].multiply_slots(x.unsqueeze(1), shares, routing, False))
+        y: Tensor = stacks["down"].multiply_slots(inner, shares, routing, weighs)
+        return y
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _in_turns(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:

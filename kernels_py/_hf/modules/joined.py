@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from kernels_py._checkpoints.layer import blaming
+from kernels_py._formats.interleave import every_other_column, interleave_columns
+from kernels_py._formats.registry import LAYOUTS
 from kernels_py._formats.weights import Weights, can_join, join_columns, take_columns
 from kernels_py._hf.modules.edits import has_hooks, has_stock_forward, own_forward
 from kernels_py._hf.modules.packed import InnerLinear, LayerCodec, give
@@ -22,6 +24,7 @@ class Siblings:
 
     def __init__(self, members: Sequence["PackedLinear"]) -> None:
         self.members, self.are_joined = list(members), False
+        self.are_interleaved = False  # as a gate and its factors, which one matmul can then multiply
         self.widths: list[int] = []
         self._names: Sequence[str] = ()
         self._may_share = self._trusts_parent = False
@@ -36,8 +39,10 @@ class Siblings:
 
     def weights_of(self, codec: LayerCodec) -> Weights:
         index = next(member.index for member in self.members if member.codecs[""] is codec)
-        matmul, start, count = self.columns_of(index)
-        return take_columns(matmul._weights(), start, count)
+        matmul, columns = self.columns_of(index)
+        if self.are_interleaved:
+            return every_other_column(matmul._weights(), index)
+        return take_columns(matmul._weights(), columns.start, self.widths[index])
 
     def hold(self, changes: Mapping[LayerCodec, Weights]) -> None:
         parts = []
@@ -46,8 +51,13 @@ class Siblings:
             parts.append((changes.get(codec) or self.weights_of(codec)).copied_to(member.anchor.device))
         are_joined = len(parts) > 1 and can_join(parts)
         widths = [part.n for part in parts]
+        is_a_pair = are_joined and widths == [widths[0]] * 2
+        if are_interleaved := is_a_pair and LAYOUTS[parts[0].layout].nibble_of_column is not None:
+            parts = [interleave_columns(*parts)]
+        elif are_joined:
+            parts = [join_columns(parts)]
         matmuls = []
-        for member, part in zip(self.members, [join_columns(parts)] if are_joined else parts, strict=False):
+        for member, part in zip(self.members, parts, strict=False):
             with blaming(member.codecs[""].stored.name):
                 matmuls.append(InnerLinear._holding(part))
         present = [member.matmul for member in self.members if member.matmul is not None]
@@ -59,7 +69,7 @@ class Siblings:
             old._expect_no_graph()
         for member, matmul in itertools.zip_longest(self.members, matmuls):
             member.matmul, member.is_filled = matmul, True
-        self.are_joined, self.widths = are_joined, widths
+        self.are_joined, self.are_interleaved, self.widths = are_joined, are_interleaved, widths
 
     def _load_together(self, parent: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """One at a time, act-order layers would part and join again, at a new address."""
@@ -69,10 +79,13 @@ class Siblings:
                 changes |= member.changes_in(state_dict, f"{prefix}{name}.")
         give(self, changes, self.members[0].activation_dtype)
 
-    def columns_of(self, index: int) -> tuple[InnerLinear, int, int]:
+    def columns_of(self, index: int) -> tuple[InnerLinear, slice]:
         matmul = self.members[0 if self.are_joined else index].matmul
         assert matmul is not None
-        return matmul, sum(self.widths[:index]) if self.are_joined else 0, self.widths[index]
+        start = sum(self.widths[:index]) if self.are_joined else 0
+        return matmul, slice(index, None, 2) if self.are_interleaved else slice(
+            start, start + self.widths[index]
+        )
 
     def open(self, parent: nn.Module, trusts_parent: bool) -> None:
         """Until `close`, they share. `trusts_parent` says that its own code leaves their input alone."""
@@ -97,7 +110,13 @@ class Siblings:
         if waiting is not None and waiting[0] is x and waiting[1] == state and index in waiting[2]:
             outputs = waiting[2]
         else:
-            outputs = dict(enumerate(self.members[0].multiply(x).split_with_sizes(self.widths, -1)))
+            joined = self.members[0].multiply(x)
+            parts = (
+                joined.unflatten(-1, (-1, 2)).unbind(-1)
+                if self.are_interleaved
+                else joined.split_with_sizes(self.widths, -1)
+            )
+            outputs = dict(enumerate(parts))
         y = outputs.pop(index)
         keeps = outputs and self._may_share and (has_version or self._trusts_parent)
         self._waiting = (x, state, outputs) if keeps else None
@@ -114,6 +133,16 @@ def _leaves_input_alone(child: nn.Module | None, member: nn.Module) -> bool:
             return True
         child = child._modules.get("base_layer") if type(child).__module__.startswith("peft.") else None
     return False
+
+
+def groups_in(parent: nn.Module) -> list[Siblings]:
+    """Of its children, whether or not peft has wrapped them."""
+    found = []
+    for child in parent.children():
+        while "base_layer" in child._modules:
+            child = child.get_submodule("base_layer")
+        found.append(vars(child).get("siblings"))
+    return [group for group in dict.fromkeys(found) if isinstance(group, Siblings) and len(group.members) > 1]
 
 
 def call_sharing(parent: nn.Module, groups: Sequence[Siblings], *args: Any, **kwargs: Any) -> Any:

@@ -41,10 +41,10 @@ class PackedLinear(PackedModule, nn.Linear):
     def bias(self) -> Tensor | None:  # type: ignore[override]
         if not self.is_filled:
             return self._stand_in(self.out_features) if self.codecs[""].stored.features.has_bias else None
-        matmul, start, count = self.siblings.columns_of(self.index)
+        matmul, columns = self.siblings.columns_of(self.index)
         if matmul.bias is None:
             return None
-        part = matmul.bias[start : start + count]  # a new view, on which `.data = ...` would be lost
+        part = matmul.bias[columns]  # a new view, on which `.data = ...` would be lost
         return part if self.split or torch.compiler.is_compiling() else watched(part, self, "bias")
 
     def _stand_in(self, *shape: int) -> Tensor:
@@ -55,16 +55,16 @@ class PackedLinear(PackedModule, nn.Linear):
         siblings = self.siblings
         return siblings.output_of(self.index, input) if siblings.are_joined else self.multiply(input)
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, gate: str | None = None) -> Tensor:
         """By this module's own matmul."""
         matmul = self._modules["matmul"]
         assert isinstance(matmul, InnerLinear)
         if x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type):
-            return self.multiply(x.to(self.activation_dtype)).float()  # peft makes the norms float32
+            return self.multiply(x.to(self.activation_dtype), gate).float()  # peft makes the norms float32
         if self.split is None:
-            return matmul.forward(x)
+            return matmul.forward(x, gate=gate)
         if self.split.axis == "columns":
-            return matmul.forward(self.split.process_group.fan_out(x))
+            return matmul.forward(self.split.process_group.fan_out(x), gate=gate)
         return self.split.process_group.add_up(matmul.forward(x))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedLinear":

@@ -69,3 +69,5 @@ def _report(arguments: argparse.Namespace, device: torch.device) -> None:
         for batch in BATCHES
     }
     print_table("Tokens a second", columns, rows)
+    if "graph" in arguments.modes:
+        print_table("Milliseconds", columns[:1], {name: [ms] for name, ms in models.chat(packed).items()})

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import statistics
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -10,15 +11,15 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernels_py._formats.convert import pack
 from kernels_py._hf.decode.cache import cache_argument
-from kernels_py._hf.decode.graphs import cuda_graphs
+from kernels_py._hf.decode.cudnn import sparing_cudnn
+from kernels_py._hf.decode.lending import cuda_graphs
 from kernels_py._ops.matmul import awq_dequantize
 from kernels_py._tools.harness import timing
 
-PROMPT, FEW_TOKENS, MANY_TOKENS = 128, 16, 144
+PROMPT, FEW_TOKENS, NEW_TOKENS = 128, 8, 256
 
 
 def write_checkpoint(
@@ -75,35 +76,50 @@ def some_tokens(model: Any, batch: int, length: int) -> torch.Tensor:
     return torch.randint(1, model.config.vocab_size, (batch, length), generator=generator).to(model.device)
 
 
+def _milliseconds(model: Any, tokens: torch.Tensor, count: int, **options: Any) -> float:
+    call = partial(
+        model.generate, tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, **options
+    )
+    return timing.wall_us(call, 1) / 1e3
+
+
 def decode(model: Any, mode: str, batch: int) -> tuple[float, torch.Tensor]:
-    """Tokens a second from `generate`, and the logits of a step."""
-    tokens, cache = some_tokens(model, batch, PROMPT), None
-    options: dict[str, Any] = {"attention_mask": torch.ones_like(tokens), "do_sample": False}
-    if mode != "eager":
-        cache = transformers.StaticCache(model.config, PROMPT + MANY_TOKENS)
-        options[cache_argument(model)] = cache
+    """Tokens a second from a whole call of `generate`, and the logits of a step."""
+    tokens, options = some_tokens(model, batch, PROMPT), dict[str, Any](disable_compile=mode == "eager")
     if mode == "compile":
         torch.compiler.reset()
-        options["compile_config"] = transformers.CompileConfig(fullgraph=True, dynamic=False)
+        config = transformers.CompileConfig(fullgraph=True, dynamic=False)
+        options |= {"cache_implementation": "static", "compile_config": config}
+    with sparing_cudnn, cuda_graphs(model) if mode == "graph" else contextlib.nullcontext():
+        # With one token to choose, both models take the same path.
+        forced = {"sequence_bias": [[[1], 1e9]], "output_logits": True, "return_dict_in_generate": True}
+        logits = model.generate(tokens, max_new_tokens=FEW_TOKENS, **forced, **options).logits[-1]
+        _milliseconds(model, tokens, NEW_TOKENS if mode == "compile" else FEW_TOKENS, **options)
+        return batch * NEW_TOKENS * 1e3 / _milliseconds(model, tokens, NEW_TOKENS, **options), logits
 
-    def generate(count: int, **more: Any) -> Any:
-        if cache is not None:
-            cache.reset()
-        return model.generate(tokens, max_new_tokens=count, **options, **more)
 
-    # cuDNN's attention makes a plan for each new length, which would be most of an eager dense step.
-    not_cudnn = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-    with {"eager": not_cudnn, "graph": cuda_graphs(model)}.get(mode, contextlib.nullcontext()):
-        # With one token to choose from, both models take the same path.
-        only_one = {
-            "prefix_allowed_tokens_fn": lambda *_: [1],
-            "output_logits": True,
-            "return_dict_in_generate": True,
-        }
-        logits = generate(FEW_TOKENS, **only_one).logits[-1]
-        # The difference leaves out the prompt and the capture.
-        few, many = (timing.wall_us(partial(generate, count)) for count in (FEW_TOKENS, MANY_TOKENS))
-    return batch * (MANY_TOKENS - FEW_TOKENS) * 1e6 / (many - few), logits
+def chat(model: Any) -> dict[str, float]:
+    """Milliseconds for calls of plain `generate`, each the median of three."""
+
+    def median(count: int, lengths: tuple[int, ...] = (PROMPT,) * 3, **options: Any) -> float:
+        return statistics.median(
+            _milliseconds(model, some_tokens(model, 1, n), count, **options) for n in lengths
+        )
+
+    def second_turn(length: int) -> float:
+        first = model.generate(some_tokens(model, 1, length), max_new_tokens=20, return_dict_in_generate=True)
+        tokens, name = torch.cat([first.sequences, some_tokens(model, 1, 30)], 1), cache_argument(model)
+        return _milliseconds(model, tokens, 1, **{name: first[name]})
+
+    return {
+        f"{NEW_TOKENS} tokens, greedy": median(NEW_TOKENS),
+        f"{NEW_TOKENS} tokens, sampled": median(
+            NEW_TOKENS, do_sample=True, temperature=0.7, top_k=50, top_p=0.9
+        ),
+        "first token, new length": median(1, (33, 301, 509)),
+        "first token, second turn": statistics.median(map(second_turn, (200, 311, 450))),
+        "reply of 20 tokens": median(20, (41, 57, 90)),
+    }
 
 
 @torch.no_grad()

@@ -1,0 +1,81 @@
+"""A gate's columns in turn with its factors', as the matmul's epilogue takes them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kernels_py._formats.quantize import MAX_CODE, Quantized
+from kernels_py._formats.registry import INT4_LAYOUTS, LAYOUTS
+from kernels_py._formats.weights import Weights, can_join
+
+
+def interleave_columns(even: Weights, odd: Weights) -> Weights:
+    """It shares no tensor with them."""
+    if even.layout not in INT4_LAYOUTS or even.n != odd.n or not can_join([even, odd]):
+        raise ValueError(
+            "only layers of one 4-bit layout can be interleaved, with the same features, group size, "
+            "act-order, dtypes and device, and both with a bias or neither"
+        )
+
+    if nibbles := LAYOUTS[even.layout].nibble_of_column:
+        return _interleave_words(even, odd, nibbles)
+
+    def in_turn(*pair: Tensor) -> Tensor:
+        return torch.stack(pair, -1).flatten(-2)
+
+    record = INT4_LAYOUTS[even.layout]
+
+    def decoded(held: dict[str, Tensor]) -> Quantized:
+        scales, qzeros = held["scales"], held["qzeros"]
+        if record.has_offsets:  # which need not be any zero point's, so they go round the decoding
+            scales, qzeros = torch.ones_like(scales), torch.zeros_like(qzeros)
+        return record.decode(held["qweight"], scales, qzeros, even.group_size)
+
+    packed = record.encode(*map(in_turn, decoded(even.tensors), decoded(odd.tensors)))
+    tensors = {name: tensor.contiguous() for name, tensor in packed._asdict().items()}
+    if record.has_offsets:
+        tensors |= {name: in_turn(even.tensors[name], odd.tensors[name]) for name in ("scales", "qzeros")}
+    for name in even.tensors.keys() - tensors.keys():
+        own = even.tensors[name]
+        tensors[name] = in_turn(own, odd.tensors[name]) if name == "bias" else own.clone()
+    return even._replace(n=2 * even.n, tensors=tensors)
+
+
+def _axes_of(weights: Weights) -> dict[str, tuple[int, int]]:
+    axes = {**LAYOUTS[weights.layout].column_axes, "bias": (0, 1)}
+    return {name: axes[name] for name in weights.tensors if name in axes}
+
+
+def _gather_nibbles(sources: Sequence[tuple[Tensor, int]], nibbles: Sequence[int]) -> Tensor:
+    """Words whose columns are those columns of other words."""
+    gathered = torch.zeros_like(sources[0][0], memory_format=torch.contiguous_format)
+    for nibble, (words, column) in zip(nibbles, sources, strict=True):
+        gathered |= (words >> 4 * nibbles[column]).bitwise_and_(MAX_CODE).bitwise_left_shift_(4 * nibble)
+    return gathered
+
+
+def _interleave_words(even: Weights, odd: Weights, nibbles: Sequence[int]) -> Weights:
+    """Without unpacking, which would take eight times the memory."""
+    axes = _axes_of(even)
+    tensors = {name: tensor.clone() for name, tensor in even.tensors.items() if name not in axes}
+    for name, (axis, step) in axes.items():
+        pair = [even.tensors[name], odd.tensors[name]]
+        if step > 1:
+            pair = [
+                _gather_nibbles([(pair[i % 2], first + i // 2) for i in range(8)], nibbles)
+                for first in (0, 4)
+            ]
+        tensors[name] = torch.stack(pair, axis + 1).flatten(axis, axis + 1)
+    return even._replace(n=2 * even.n, tensors=tensors)
+
+
+def every_other_column(weights: Weights, first: int) -> Weights:
+    """One of the two that were interleaved, in a layout that has `nibble_of_column`."""
+    tensors, nibbles = dict(weights.tensors), LAYOUTS[weights.layout].nibble_of_column
+    assert nibbles
+    for name, (axis, step) in _axes_of(weights).items():
+        pair = tensors[name].unflatten(axis, (-1, 2)).unbind(axis + 1)
+        sources = [(pair[i // 4], i % 4 * 2 + first) for i in range(8)]
+        tensors[name] = _gather_nibbles(sources, nibbles) if step > 1 else pair[first]
+    return weights._replace(n=weights.n // 2, tensors=tensors)
