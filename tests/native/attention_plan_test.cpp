@@ -35,7 +35,8 @@ void check(const Attention& a, const Device& gpu) {
     if (ring.merges_in_cluster)
       EXPECT(gpu.has_clusters && ring.splits > 1 && kHeadsPerBlock % ring.splits == 0);
     if (window == 5) EXPECT(ring.splits == 1);
-    if (a.batch == 1 && a.capacity == 1000 && window > 5) EXPECT(ring.merges_in_cluster == (gpu.clusters[1][2] > 0));
+    if (a.batch == 1 && a.capacity == 1000 && window > 5)
+      EXPECT(ring.merges_in_cluster == (gpu.clusters[1][2] > 0));
   }
 
   Attention unaligned = a;
