@@ -8,9 +8,10 @@ from typing import Any
 class Tripwire:
     """Stands for the cache's list of layers, until it is used or removed."""
 
+    _layers: list[Any]
+
     def __init__(self, cache: Any, before_use: Callable[[], None]) -> None:
-        self._cache, self._before_use = cache, before_use
-        self._layers: list[Any] = cache.layers
+        self._cache, self._layers, self._before_use = cache, cache.layers, before_use
         self._thread = threading.get_ident()
         cache.layers = self
 

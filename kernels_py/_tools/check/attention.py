@@ -98,7 +98,8 @@ def _sampling(device: torch.device) -> Iterator[Case]:
     logits = torch.stack([torch.arange(5000.0).roll(shift) for shift in (7, 4321)]) / 100
 
     def call(*settings: float) -> torch.Tensor:
-        seeds, tokens, statuses = torch.zeros(3, len(logits), dtype=torch.int64, device=device).unbind()
+        tokens: torch.Tensor
+        seeds, tokens, statuses = torch.zeros(3, len(logits), dtype=torch.int64, device=device)
         sample(logits.to(device), torch.tensor(settings, device=device), seeds, seeds[:0], tokens, statuses)
         return tokens
 
