@@ -14,7 +14,7 @@ import transformers
 from checkpoints import CACHE, VOCABULARY, make_pair
 from generating import DETAILED, STOCK, TOLERANCES, assert_as_stock, continued, errors_of, padded_prompt, turn
 from kernels_py import FP8Cache, cuda_graphs, load_model
-from kernels_py._hf.decode import decoder, rings, steps
+from kernels_py._hf.decode import decoder, generate, rings, steps
 from kernels_py._hf.decode.generate import fast_path_of
 from kernels_py._hf.decode.lane import Lane
 from support import FP16, assert_same, refused, relative_error
@@ -381,6 +381,23 @@ def test_an_edit_between_calls(model, twin, device, monkeypatch, edit):
     assert not turn(model, twin, prompt).sequences.equal(before.sequences)
 
 
+def test_a_move_to_where_it_is_keeps_the_graphs(model, device):
+    before = fast_path_of(model).find()[0]
+    assert fast_path_of(model.to(device).eval()).find()[0] is before
+    assert fast_path_of(model.bfloat16()).find()[0] is not before
+
+
+def test_a_model_that_failed_its_trial_is_tried_again_only_with_other_modules(tmp_path, monkeypatch):
+    trials, find = [], generate.find_recipe
+    monkeypatch.setattr(generate, "find_recipe", lambda model: trials.append(1) or find(model))
+    model = load_model(make_pair(tmp_path, "act_order", "qwen3_moe").packed, device="cpu")
+    for model.model.state in 1, 2:
+        model.generate(**padded_prompt("cpu"), max_new_tokens=2)
+    assert len(trials) == 1
+    model.model.layers[0].mlp = torch.nn.Identity().eval()
+    assert not isinstance(fast_path_of(model).find(), str)
+
+
 @pytest.mark.parametrize("kind", ["awq", "act_order"])
 def test_other_weights_are_loaded_between_calls(tmp_path, device, kind):
     first, second = make_pair(tmp_path / "a", kind), make_pair(tmp_path / "b", kind, shares_order=False)
@@ -450,7 +467,7 @@ def test_lanes_are_capped_and_freed_with_the_model(pairs, twin, device, monkeypa
     for batch in 1, 2, 3, 4, 5, 20, 2:
         turn(model, twin, padded_prompt(device, [0] * batch), tokens=3)
         assert 0 < kept() <= cap
-    model.to("cpu")
+    model.to("cpu", torch.bfloat16)
     assert kept() == 0
     model.generate(**padded_prompt("cpu"), max_new_tokens=3)
     assert kept() > 0

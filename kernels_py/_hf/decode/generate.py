@@ -47,6 +47,7 @@ class FastPath:
     def forget(self) -> None:
         self._snapshot: Snapshot | None = None
         self._found: Decoder | str = ""
+        self._refused: list[int] | None = None  # the modules of a trial that failed
 
     def attributes(self) -> dict[str, Any]:
         """For the model, in which they take the place of its class's."""
@@ -57,10 +58,12 @@ class FastPath:
             "__reduce_ex__": self.reduce_model,
         }
 
-    def apply(self, *args: Any, **kwargs: Any) -> Any:
+    def apply(self, convert: Any, *args: Any, **kwargs: Any) -> Any:
         """Behind `to`, after which nothing may be left on the old device."""
-        self.forget()
-        return type(self.model)._apply(self.model, *args, **kwargs)
+        sample = torch.empty(0, dtype=self.model.dtype, device=self.model.device)
+        if convert(sample) is not sample:
+            self.forget()
+        return type(self.model)._apply(self.model, convert, *args, **kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' own, with all its arguments."""
@@ -90,12 +93,14 @@ class FastPath:
         def snapshot() -> Snapshot:
             return Snapshot(self.model, {} if isinstance(self._found, str) else self._found.recipe.volatile)
 
-        if self._snapshot is None or not snapshot().means_the_same_as(self._snapshot):
+        modules = list(map(id, self.model.modules()))
+        # A model without a fast path may change itself at every call, and must not be tried out each time.
+        if modules != self._refused and not (self._snapshot and snapshot().means_the_same_as(self._snapshot)):
             self.forget()
             try:
                 self._found = Decoder(find_recipe(self.model), self.model)
             except UnlikeError as error:
-                self._found = str(error)
+                self._found, self._refused = str(error), modules
         self._snapshot = snapshot()
 
 
