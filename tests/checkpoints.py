@@ -55,7 +55,7 @@ def compressed(**changes):
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights | changes}},
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", "re:.*gate$"],
     }
 
 

@@ -24,6 +24,13 @@ def most_blocks(slots: int, experts: int, block_size: int) -> int:
     return min(slots, (slots + experts * (block_size - 1)) // block_size)
 
 
+def blank_routing(chosen: Tensor, experts: int, block_size: int) -> list[Tensor]:
+    """`moe_align`'s three outputs, for topk_ids like `chosen`. It leaves the padding as it finds it."""
+    blocks = most_blocks(chosen.numel(), experts, block_size)
+    places = chosen.new_full([block_size * blocks], chosen.numel(), dtype=torch.int32)
+    return [places, places.new_empty(blocks), places.new_empty(1)]
+
+
 def expect_indices(name: str, tensor: Tensor, least: int = 0) -> None:
     expect_dtype(name, tensor, [torch.int32])
     if tensor.dim() != 1:

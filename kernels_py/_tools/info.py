@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
+from kernels_py import _vllm
 from kernels_py._base.arguments import resolve_group_size
 from kernels_py._runtime.native import Extension, extension_of_layout, extensions, is_compiling_allowed
 from kernels_py._runtime.plans import Problem
@@ -68,6 +69,7 @@ def _installation(device: torch.device) -> Iterator[Line]:
         has_gpu_support = torch.version.cuda or torch.version.hip
         yield "GPU", "none found" if has_gpu_support else "none: this build of torch has no CUDA"
     yield "tuning table", _tuning_table(device)
+    yield "vLLM", _vllm.verdict()
     yield "", ""
 
 

@@ -145,6 +145,8 @@ def packaging():
     yield f"name {project['name']}"
     yield f"python {project['requires-python']}"
     yield from (f"script {name} = {target}" for name, target in project["scripts"].items())
+    for group, entries in project["entry-points"].items():
+        yield from (f"entry point {name} in {group}" for name in entries)
     for extra, requirements in project["optional-dependencies"].items():
         yield from (f"extra {extra}: {requirement}" for requirement in requirements)
 

@@ -17,7 +17,7 @@ from kernels_py._hf.survey.names import DOWN, roles_of
 from kernels_py._hf.survey.survey import DenseProjection, name_among_experts
 from kernels_py._nn.collectives import ProcessGroup
 from kernels_py._ops.grouped import BLOCK_SIZE, awq_grouped_gemm
-from kernels_py._ops.routing import MAX_EXPERTS, moe_align, most_blocks
+from kernels_py._ops.routing import MAX_EXPERTS, blank_routing, moe_align
 
 
 class _Stack(InnerLinear):
@@ -175,13 +175,9 @@ class PackedExperts(PackedModule):
         if self._modules["gate_up"] is None or needs_gradient(x, shares):
             y = self._in_turns(x, top_k_index, shares)
         else:
-            y = self.of_slots(x, top_k_index, shares, self.blank_routing(shares.numel()), True).sum(1)
+            routing = blank_routing(top_k_index, self.num_experts, BLOCK_SIZE)
+            y = self.of_slots(x, top_k_index, shares, routing, True).sum(1)
         return (self._process_group.add_up(y) if self._process_group else y).to(hidden_states.dtype)
-
-    def blank_routing(self, slots: int) -> list[Tensor]:
-        blocks = most_blocks(slots, self.num_experts, BLOCK_SIZE)
-        places = self.anchor.new_full([BLOCK_SIZE * blocks], slots, dtype=torch.int32)
-        return [places, places.new_empty(blocks), places.new_empty(1)]
 
     def of_slots(
         self, x: Tensor, chosen: Tensor, shares: Tensor, routing: list[Tensor], weighs: bool

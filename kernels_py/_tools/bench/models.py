@@ -1,9 +1,10 @@
-"""A Llama of random 4-bit weights, its dense twin, and the timing of whole models."""
+"""A model of random 4-bit weights, its dense twin, and the timing of whole models."""
 
 import contextlib
+import itertools
 import json
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,12 @@ PROMPT, FEW_TOKENS, NEW_TOKENS = 128, 8, 256
 def write_checkpoint(
     folder: Path, shape: Mapping[str, Any], group_size: int, dtype: torch.dtype, device: torch.device
 ) -> int:
-    """In the AWQ GEMM layout. Returns its size in bytes."""
-    config = transformers.LlamaConfig(**shape, bos_token_id=None, eos_token_id=None, pad_token_id=0)
-    tensors = {}
-    for key, weight in _empty_model(config, dtype).state_dict().items():
+    """In the AWQ GEMM layout, of a Llama unless `shape` has a model_type. Returns its size in bytes."""
+    settings = {"model_type": "llama", **shape, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(**settings)
+    empty, tensors = _empty_model(config, dtype), {}
+    config.architectures, config.dtype = [type(empty).__name__], dtype
+    for key, weight in _with_experts_apart(empty.state_dict()):
         if not key.endswith("_proj.weight"):
             values = torch.randn(weight.shape, device=device, dtype=dtype)
             tensors[key] = (values / 8 + 1 if "norm" in key else values).cpu()
@@ -44,12 +47,24 @@ def write_checkpoint(
             key.removesuffix("weight") + name: t.cpu()
             for name, t in pack(codes, scales, zeros)._asdict().items()
         }
-    quantization = {"quant_method": "awq", "bits": 4, "group_size": group_size}
+    quantization = {"quant_method": "awq", "bits": 4, "group_size": group_size, "zero_point": True}
     (folder / "config.json").write_text(
         json.dumps(config.to_diff_dict() | {"quantization_config": quantization})
     )
     save_file(tensors, folder / "model.safetensors")
     return (folder / "model.safetensors").stat().st_size
+
+
+def _with_experts_apart(state: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    """As checkpoints hold them."""
+    for key, weight in state.items():
+        parent, _, name = key.rpartition(".")
+        if weight.dim() < 3:
+            yield key, weight
+            continue
+        roles = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
+        for expert, role in itertools.product(range(len(weight)), roles):
+            yield f"{parent}.{expert}.{role}.weight", weight[0, : weight.shape[1] // len(roles)]
 
 
 def _empty_model(config: Any, dtype: torch.dtype) -> Any:

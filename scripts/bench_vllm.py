@@ -1,0 +1,107 @@
+"""Times vLLM's engine on random AWQ weights, with its own kernels and with the plug-in.
+
+The engines start side by side, and are timed one after the other.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import tempfile
+import threading
+import time
+from multiprocessing.connection import wait
+from multiprocessing.synchronize import Barrier, Lock
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernels_py._tools.bench import model, models
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3-8b": model.SHAPE,
+    "qwen3-30b-a3b": {  # with a quarter of its blocks
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+}
+KERNELS = {
+    "default": {"AWQ_KERNELS_VLLM": "0"},
+    "marlin": {"AWQ_KERNELS_VLLM": "0", "VLLM_DISABLED_KERNELS": "MacheteLinearKernel,HummingLinearKernel"},
+    "plug-in": {"AWQ_KERNELS_VLLM": "1"},
+}
+BATCHES, PROMPTS = (1, 16, 64), (32, 512, 2048)
+
+
+def quantized_methods(model: Any) -> set[str]:
+    return {type(each.quant_method).__name__ for each in model.modules() if hasattr(each, "quant_method")}
+
+
+def measure(label: str, folder: Path, settings: dict[str, str], ready: Barrier, turn: Lock) -> None:
+    os.environ.update(
+        settings, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CACHE_ROOT=tempfile.mkdtemp(dir=folder)
+    )
+    from vllm import LLM, SamplingParams
+
+    memory = {"kv_cache_memory_bytes": 4 << 30, "gpu_memory_utilization": 0.1}
+    limits = {"max_model_len": 4096, "max_num_seqs": max(BATCHES), "enable_prefix_caching": False}
+    llm = LLM(str(folder), skip_tokenizer_init=True, **memory, **limits)
+
+    def seconds(batch: int, length: int, new: int) -> float:
+        tokens = torch.randint(1, 30000, (batch, length), generator=torch.Generator().manual_seed(0))
+        greedy = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+        start = time.perf_counter()
+        llm.generate([{"prompt_token_ids": row} for row in tokens.tolist()], greedy, use_tqdm=False)
+        return time.perf_counter() - start
+
+    seconds(1, models.PROMPT, 8)
+    ready.wait()
+    with turn:
+        new = models.NEW_TOKENS
+        rates = {n: round(n * new / min(seconds(n, models.PROMPT, new) for _ in range(2))) for n in BATCHES}
+        waits = {n: round(1e3 * min(seconds(1, n, 1) for _ in range(5)), 1) for n in PROMPTS}
+        figures = {"tokens/s by batch": rates, "ms to the first token by prompt": waits}
+        print(label, json.dumps(figures), *sorted(llm.apply_model(quantized_methods)[0]), flush=True)
+    with contextlib.suppress(threading.BrokenBarrierError):
+        ready.wait()  # ending would disturb the others
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=list(KERNELS))
+    arguments, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
+    meeting, engines = (spawn.Barrier(len(arguments.models) * len(arguments.kernels)), spawn.Lock()), []
+    print(torch.cuda.get_device_name(), flush=True)
+    with tempfile.TemporaryDirectory() as root:
+        for name in arguments.models:
+            (folder := Path(root, name)).mkdir()
+            models.write_checkpoint(folder, SHAPES[name], 128, torch.float16, torch.device("cuda"))
+            torch.cuda.empty_cache()
+            for kernel in arguments.kernels:
+                engines.append(
+                    spawn.Process(
+                        target=measure, args=(f"{name} {kernel}", folder, KERNELS[kernel], *meeting)
+                    )
+                )
+                engines[-1].start()
+        wait([engine.sentinel for engine in engines])
+        meeting[0].abort()  # if that one has failed, the others would wait for ever
+        for engine in engines:
+            engine.join()
+    return any(engine.exitcode for engine in engines)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

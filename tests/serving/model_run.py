@@ -1,0 +1,163 @@
+"""Runs prompts through vLLM's own model code, loader and compiler, without its engine.
+
+    python model_run.py JOBS RESULTS DEVICE [RANK RANKS]
+
+Attention is a stand-in, since vLLM's needs the engine's cache. On a CPU so is the router's top-k, and the
+names of vLLM's other compiled ops are only looked up.
+"""
+
+import contextlib
+import gc
+import os
+import sys
+import traceback
+from functools import partial
+from unittest import mock
+
+import torch
+import vllm.platforms
+
+JOBS, RESULTS, DEVICE = sys.argv[1:4]
+RANK, RANKS = map(int, sys.argv[4:] or (0, 1))
+LOOKED_UP = """silu_and_mul gelu_tanh_and_mul rotary_embedding rms_norm fused_add_rms_norm silu_and_mul_quant
+rms_norm_static_fp8_quant fused_add_rms_norm_static_fp8_quant rms_norm_dynamic_per_token_quant
+fused_qk_norm_rope"""
+
+
+def route(weights, chosen, _, logits, renormalizes, *unused):
+    best = logits.float().softmax(1).topk(weights.shape[1])
+    weights.copy_(best.values / best.values.sum(1, keepdim=True) if renormalizes else best.values)
+    chosen.copy_(best.indices)
+
+
+if DEVICE == "cpu":
+    from vllm.platforms.cpu import CpuPlatform
+
+    class Platform(CpuPlatform):
+        @classmethod
+        def is_pin_memory_available(cls):
+            return False
+
+        @classmethod
+        def check_and_update_config(cls, config):
+            """The real one wants Triton, and turns off the compiler that a GPU gets."""
+
+    vllm.platforms.current_platform = Platform()
+    for module in list(sys.modules.values()):  # some have asked the platform already
+        if module.__name__.startswith("vllm") and vars(module).get("PIN_MEMORY"):
+            module.PIN_MEMORY = False
+    torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda: None
+    torch.ops._moe_C.topk_softmax = route
+    for name in LOOKED_UP.split():
+        setattr(torch.ops._C, name, mock.Mock(["default"]))
+
+from vllm import distributed  # noqa: E402
+from vllm.compilation.caching import aot_compile_hash_factors  # noqa: E402
+from vllm.config import set_current_vllm_config  # noqa: E402
+from vllm.engine.arg_utils import EngineArgs  # noqa: E402
+from vllm.forward_context import set_forward_context  # noqa: E402
+from vllm.model_executor.layers.attention import Attention  # noqa: E402
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation  # noqa: E402
+from vllm.model_executor.model_loader import get_model, get_model_loader, reload  # noqa: E402
+from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
+
+
+def attend(self, query, key, value):
+    heads = (t.unflatten(1, (-1, self.head_size)).transpose(0, 1)[None].float() for t in (query, key, value))
+    mixed = torch.nn.functional.scaled_dot_product_attention(
+        *heads, is_causal=True, scale=self.impl.scale, enable_gqa=True
+    )
+    return mixed[0].transpose(0, 1).flatten(1).to(query.dtype)
+
+
+def with_adapter(model, config, folder, count):
+    from vllm.lora.layers import LoRAMapping
+    from vllm.lora.request import LoRARequest
+    from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+
+    manager = LRUCacheWorkerLoRAManager(config, torch.device(DEVICE), model.embedding_modules)
+    model = manager.create_lora_manager(model, config)
+    manager.set_active_adapters({LoRARequest("a", 1, folder)}, LoRAMapping((1,) * count, (1,) * count, True))
+    return model
+
+
+def matmuls_of(model, config, tokens):
+    """Gives the hidden states too."""
+    positions = torch.arange(len(tokens), device=DEVICE)
+    for _ in range(2):  # the first call compiles
+        with (
+            set_forward_context(None, config),
+            torch.autograd.profiler.profile(record_shapes=True) as profile,
+        ):
+            hidden = model(tokens, positions)
+    calls = [event for event in profile.function_events if event.name == "awq_kernels::awq_gemm"]
+    return hidden, [
+        {"has_residual": bool(call.input_shapes[5]), "gate": call.concrete_inputs[6]} for call in calls
+    ]
+
+
+def run(job, result):
+    options = {
+        "enforce_eager": True,
+        "compilation_config": {"custom_ops": ["none"], "cudagraph_mode": "NONE", "compile_sizes": []},
+    }
+    options |= {"max_model_len": 64, "skip_tokenizer_init": True}
+    options |= {"tensor_parallel_size": RANKS, "distributed_executor_backend": "mp"} | job["options"]
+    with mock.patch.object(
+        type(vllm.platforms.current_platform), "device_count", return_value=RANKS, create=True
+    ):
+        config = EngineArgs(job["folder"], **options).create_engine_config()
+    tokens = job["tokens"].to(DEVICE)
+    with set_current_vllm_config(config), torch.no_grad(), contextlib.ExitStack() as stack:
+        distributed.init_distributed_environment(RANKS, RANK, f"file://{JOBS}.meeting", 0, "gloo")
+        distributed.initialize_model_parallel(RANKS)
+        stack.callback(distributed.destroy_model_parallel)
+        stack.enter_context(
+            torch.nn.modules.module.register_module_module_registration_hook(partial(note_method, result))
+        )
+        if activation := job["environment"].get(
+            "EXPERTS_ACTIVATION"
+        ):  # of a Mixtral, which has no such setting
+            stack.enter_context(
+                mock.patch.object(MoEActivation, "from_str", return_value=MoEActivation(activation))
+            )
+        model = get_model(vllm_config=config)
+        with mock.patch.dict(config.additional_config, clear=True):
+            result["stock key"] = aot_compile_hash_factors(config)[:2]
+        result["key"] = aot_compile_hash_factors(config)[:2]
+        tensors = [*model.parameters(), *(t for name, t in model.named_buffers() if "rotary" not in name)]
+        result["bytes"] = sum({t.data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+        if other := job["reload"]:
+            changed = EngineArgs(other, **options).create_model_config()
+            reload.initialize_layerwise_reload(model)
+            model.load_weights(get_model_loader(config.load_config).get_all_weights(changed, model))
+            reload.finalize_layerwise_reload(model, changed)
+        if adapter := job["adapter"]:
+            model = with_adapter(model, config, adapter, len(tokens))
+        hidden, result["matmuls"] = matmuls_of(model, config, tokens)
+        if (logits := model.compute_logits(hidden)) is not None:
+            result["logits"] = logits.float().cpu()
+
+
+def note_method(result, parent, name, child):
+    """As the model is built: on a CPU, vLLM's own kernels fail once the weights are loaded."""
+    if hasattr(child, "quant_method"):
+        result["methods"].add(type(child.quant_method).__name__)
+
+
+Attention.forward = attend
+distributed.set_custom_all_reduce(False)  # the ranks share a GPU
+init_workspace_manager(torch.device(DEVICE))
+results = {}
+for name, job in torch.load(JOBS).items():
+    with mock.patch.dict(os.environ, job["environment"]):
+        print(f"job {name}", flush=True)
+        try:
+            run(job, results.setdefault(name, {"methods": set()}))
+        except Exception as error:
+            traceback.print_exc()
+            results[name]["error"] = f"{type(error).__name__}: {error}"
+    torch.compiler.reset()
+    gc.collect()
+if RANK == 0:
+    torch.save(results, RESULTS)
