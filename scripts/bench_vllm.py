@@ -8,6 +8,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
 import tempfile
 import threading
 import time
@@ -44,14 +45,8 @@ KERNELS = {
 BATCHES, PROMPTS = (1, 16, 64), (32, 512, 2048)
 
 
-def quantized_methods(model: Any) -> set[str]:
-    return {type(each.quant_method).__name__ for each in model.modules() if hasattr(each, "quant_method")}
-
-
 def measure(label: str, folder: Path, settings: dict[str, str], ready: Barrier, turn: Lock) -> None:
-    os.environ.update(
-        settings, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CACHE_ROOT=tempfile.mkdtemp(dir=folder)
-    )
+    os.environ.update(settings, VLLM_CACHE_ROOT=tempfile.mkdtemp(dir=folder))
     from vllm import LLM, SamplingParams
 
     memory = {"kv_cache_memory_bytes": 4 << 30, "gpu_memory_utilization": 0.1}
@@ -72,7 +67,8 @@ def measure(label: str, folder: Path, settings: dict[str, str], ready: Barrier, 
         rates = {n: round(n * new / min(seconds(n, models.PROMPT, new) for _ in range(2))) for n in BATCHES}
         waits = {n: round(1e3 * min(seconds(1, n, 1) for _ in range(5)), 1) for n in PROMPTS}
         figures = {"tokens/s by batch": rates, "ms to the first token by prompt": waits}
-        print(label, json.dumps(figures), *sorted(llm.apply_model(quantized_methods)[0]), flush=True)
+        methods = set(re.findall(r"quant=(\w+)", llm.collective_rpc("get_model_inspection")[0]))
+        print(label, json.dumps(figures), *sorted(methods), flush=True)
     with contextlib.suppress(threading.BrokenBarrierError):
         ready.wait()  # ending would disturb the others
 

@@ -27,6 +27,16 @@ def each_vllm(folders, *values, marks=()):
     ] or [pytest.param(None, marks=[*marks, skip])]
 
 
+def cache_in(work, vllm):
+    """All share what vLLM has noted of each architecture, which takes it a process of its own to learn."""
+    cache, shared = work / "cache", ROOT / "build" / "vllm-modelinfos" / vllm.name
+    shared.mkdir(parents=True, exist_ok=True)
+    if not cache.exists():
+        cache.mkdir(parents=True)
+        (cache / "modelinfos").symlink_to(shared)
+    return cache
+
+
 def environment_for(vllm, work, **settings):
     inherited = {key: value for key, value in os.environ.items() if key != "AWQ_KERNELS_VLLM"}
     paths = [str(vllm), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -40,7 +50,7 @@ def environment_for(vllm, work, **settings):
     plain = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
     own = {
         "PYTHONPATH": os.pathsep.join(paths),
-        "VLLM_CACHE_ROOT": str(work / "cache"),
+        "VLLM_CACHE_ROOT": str(cache_in(work, vllm)),
         "PYTHONDONTWRITEBYTECODE": "",
     }
     return inherited | local | plain | own | settings

@@ -35,6 +35,7 @@ TRITON = {
 }
 TINY = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "group_size": lambda _: 64}
 PROMPTS = some_tokens(batch=4, length=64)
+LOGPROB_ERROR = 2**-8  # logits near 4 have half that in their last bit
 
 
 def run_engines(vllm, work, jobs, cache=None):
@@ -135,10 +136,9 @@ def test_what_stock_refuses_matches_load_model(where, tmp_path):
     models["lora"] = peft.PeftModel.from_pretrained(pairs["asymmetric"].twin("cuda"), tmp_path / "adapter")
     for name, result in run_engines(where[0], tmp_path, jobs).items():
         assert quantized_methods(result) <= OURS
-        print(f"{name}: {error_against(models[name], result):.5f} from load_model")
-        assert error_against(models[name], result) < 2**-8, (
-            name
-        )  # logits near 4 have half that in their last bit
+        error = error_against(models[name], result)
+        print(f"{name}: {error:.5f} from load_model")
+        assert error < LOGPROB_ERROR, name
 
 
 def test_a_compile_cache_replays_only_its_own_graphs(where, tmp_path):
@@ -148,7 +148,7 @@ def test_a_compile_cache_replays_only_its_own_graphs(where, tmp_path):
         result = run_engines(where[0], tmp_path, jobs, cache=tmp_path)[name]
         assert OURS.isdisjoint(result["methods"]) == (name == "off")
         assert ("Directly load" in result["log"]) == (name == "on-again")
-        assert error_against(pair.twin("cuda"), result) < 2**-8
+        assert error_against(pair.twin("cuda"), result) < LOGPROB_ERROR
 
 
 @pytest.mark.model
@@ -179,7 +179,7 @@ def test_vllm_serve_streams_a_chat(where, tmp_path, smollm2):
     session.trust_env = False  # no proxy
     with (
         log.open("w") as output,
-        subprocess.Popen(command, env=environment, stdout=output, stderr=output) as server,
+        subprocess.Popen(command, env=environment, stdout=output, stderr=output, cwd=tmp_path) as server,
     ):
         try:
             deadline = time.monotonic() + 600
