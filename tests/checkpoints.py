@@ -71,6 +71,14 @@ KINDS = {
     "compressed_act_order": compressed(actorder="group"),
     "exl2": {"quant_method": "exl2", "bits": 4.25, "head_bits": 6},
 }
+FOUR_BIT_FORMATS = [
+    "awq",
+    "awq_gemv",
+    "awq_gemv_fast",
+    "gptq",
+    "gptq_v2",
+    "compressed-tensors",
+]  # of `convert`
 SYMMETRIC_KINDS = {"awq_symmetric": awq("gemm") | {"zero_point": False}, "gptq_symmetric": gptq(sym=True)}
 
 
@@ -132,7 +140,7 @@ class Pair(NamedTuple):
 def make_pair(
     folder, kind="awq", model="llama", *, dtype=FP16, group_size=None, shards=1, shares_order=True, **shape
 ):
-    """`group_size(name)` gives a layer's, or None to leave it dense."""
+    """`group_size(name)` gives a layer's, or None to leave it dense. `kind` may be an other_formats.Kind."""
     settings = (
         MODELS.get(model, LLAMA) | {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None} | shape
     )
@@ -157,9 +165,12 @@ def make_pair(
         k, n = tensor.shape if model == "gpt2" else tensor.T.shape
         # Calibration orders rows by their input, which siblings share.
         order = orders.setdefault((name.rpartition(".")[0], k) if shares_order else name, torch.randperm(k))
-        tensors, weights = random_layer(kind, k, n, k if size == -1 else size, dtype, order)
+        if isinstance(kind, str):
+            tensors, weights = random_layer(kind, k, n, k if size == -1 else size, dtype, order)
+        else:
+            tensors, weights = kind.random_layer(name, k, n, order)
         parent, _, child = name.rpartition(".")
-        if kind.startswith("awq") and (act := SCALED_ACTIVATIONS.get(child, {}).get(model)):
+        if str(kind).startswith("awq") and (act := SCALED_ACTIVATIONS.get(child, {}).get(model)):
             packed[f"{parent}.{act}.scales"] = scales = (torch.rand(k) + 0.5).to(dtype)
             weights /= scales[:, None]
         del packed[key]
@@ -167,7 +178,10 @@ def make_pair(
         dense[key] = (weights if model == "gpt2" else weights.T).float()
     write_tensors(pair.dense, dense)
     write_tensors(pair.packed, packed, shards)
-    edit_config(pair.packed, quantization_config=(KINDS | SYMMETRIC_KINDS)[kind])
+    edit_config(
+        pair.packed,
+        quantization_config=(KINDS | SYMMETRIC_KINDS)[kind] if isinstance(kind, str) else kind.config,
+    )
     return pair
 
 

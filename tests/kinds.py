@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -12,9 +13,13 @@ import awq_v2_ext
 import exl_ext
 import exlv2_ext
 import packers
+from kernels_py._formats.numbers import Unpacked
+from kernels_py._formats.registry import TILED_LAYOUTS
+from kernels_py._ops.tiled import NUMBERS, tiled_gemm
 from kernels_py.compat import aphrodite
 from kernels_py.compat._handles import EXL, EXLV2
-from support import NONE, Layer
+from number_types import BITS, BLOCKS, random_matrix
+from support import FP16, NONE, Layer
 
 WIDTHS = (8, 6, 5, 4, 3, 2)
 
@@ -246,7 +251,44 @@ class Aphrodite(Exl2Uneven):
         return lambda x: aphrodite.exl2_gemm(x, handle)
 
 
-# One for each set of kernels.
+class TiledTensors(NamedTuple):
+    qweight: torch.Tensor
+    scales: torch.Tensor
+    column_scales: torch.Tensor
+
+
+class Tiled(Layer):
+    """A subclass for each number type. FP4's blocks take the place of the group size."""
+
+    live = (("qweight", 1), ("scales", 1), ("column_scales", 0))
+
+    @classmethod
+    def holds(cls, k, n, group_size):
+        return n % 8 == 0 and k % BLOCKS.get(cls.layout, 1) == 0
+
+    def draw(self, exact):
+        self.group_size = BLOCKS.get(self.layout, self.group_size)
+        sizes = self.k, self.n, self.group_size
+        return self.holding(random_matrix(self.layout, *sizes, self.device, self.scale_dtype, exact))
+
+    def holding(self, matrix):
+        tensors = TILED_LAYOUTS[self.layout].encode(Unpacked(*matrix))
+        packed = TiledTensors(*(tensors[name] for name in TiledTensors._fields))
+        return packed, matrix.dense(self.layout, self.group_size)
+
+    def sizes(self):
+        return {"number": NUMBERS.index(self.layout), "k": self.k, "group_size": self.group_size}
+
+    def bind(self, *packed):
+        return lambda x: tiled_gemm(x, *packed, *self.sizes().values(), None)
+
+    def problem(self, m, dtype):
+        size = self.k if self.layout in BLOCKS else min(self.group_size, self.k)
+        return super().problem(m, dtype)._replace(group_size=size, scale_dtype=FP16, bits=BITS[self.layout])
+
+
+TILED = {name: type(name.title(), (Tiled,), {"layout": name}) for name in BITS}
+# One for each other set of kernels.
 LAYOUTS = {"gemm": Layer, "gemv": Gemv, "decode": Decode, "gptq": Gptq, "exl2": Exl2}
 # Those, and the ones with a kernel of their own before the matmul.
 PIPELINES = LAYOUTS | {"prefill": Prefill, "act-order": ActOrder}
@@ -259,7 +301,7 @@ FUNCTIONS = PIPELINES | {
 }
 IRREGULAR = {"uneven": Uneven, "uneven-v2": UnevenV2, "exl2-uneven": Exl2Uneven, "exl2-tiny": Exl2Subnormal}
 ONE_WIDTH = {f"exl2-{bits}bit": type(f"Exl2Of{bits}", (Exl2,), {"widths": (bits,)}) for bits in WIDTHS}
-KINDS = FUNCTIONS | IRREGULAR | ONE_WIDTH
+KINDS = FUNCTIONS | IRREGULAR | ONE_WIDTH | TILED
 
 
 def only(*names):

@@ -7,7 +7,7 @@ from kernels_py import QuantLinear
 from support import FP16, assert_same
 
 K, N, GROUP_SIZE = 256, 64, 32
-KINDS = kinds.only("gemm", "gemv", "decode", "gptq", "act-order", "uneven", "exl2-uneven")
+KINDS = kinds.only("gemm", "gemv", "decode", "gptq", "act-order", "uneven", "exl2-uneven", "int8", "nvfp4")
 each_kind = kinds.each_kind(KINDS)
 each_reordering_kind = kinds.each_kind(kinds.only("act-order", "uneven", "exl2-uneven"))
 
@@ -17,6 +17,8 @@ def checkpoint_of(layer):
     state = layer.packed._asdict() | {"bias": (torch.arange(layer.n, device=layer.device) / 4).half()}
     if layer.layout == "gptq":
         state["g_idx"] = layer.group_of_row.int()
+    if layer.layout in kinds.TILED:
+        state["order"] = state["qweight"].new_empty(0)
     if layer.layout == "exl2":
         del state["q_perm"]
         state |= {"q_invperm": state["q_invperm"].int(), "q_scale_max": state["q_scale_max"] * 256}

@@ -10,10 +10,11 @@ import exl_ext
 import exlv2_ext
 import kinds
 import packers
-from calls import NAN, ROUNDING, TINY, Call, assert_rounded_once, exp_roundings
+from calls import NAN, ROUNDING, TINY, Call, Grouped, assert_rounded_once, exp_roundings
 from kernels_py._ops.matmul import awq_gemm
+from kernels_py._ops.tiled import tiled_dequantize, tiled_gemm, tiled_grouped_gemm
 from kernels_py.compat import aphrodite
-from support import ERROR_LIMITS, FP16, UNIT_ROUNDOFF, Layer, assert_same, relative_error
+from support import BF16, ERROR_LIMITS, FP16, UNIT_ROUNDOFF, Layer, assert_same, relative_error
 
 
 class Matmul(Call):
@@ -167,7 +168,19 @@ class Aphrodite(ThroughHandle):
         return {}
 
 
+class Tiled(Matmul):
+    function = staticmethod(tiled_gemm)
+    beyond_the_oracle = "number", "k", "group_size"
+
+    def after(self, x):
+        return self.layer.packed._asdict() | self.layer.sizes()
+
+    def positional(self, arguments):
+        return *arguments.values(), None
+
+
 CALL_OF_KIND = {
+    kinds.Tiled: Tiled,
     Layer: Matmul,
     kinds.Gemv: Gemv,
     kinds.Gemmv2: Gemmv2,
@@ -199,3 +212,43 @@ class Dequantize(Call):
     def check(self, results, scales, **_):
         dense = self.dense.squeeze(0) if self.dense.dim() == 3 else self.dense
         assert_same(results, [dense.to(scales.dtype)])
+
+
+class TiledDequantize(Call):
+    function = staticmethod(tiled_dequantize)
+    beyond_the_oracle = Tiled.beyond_the_oracle
+
+    def __init__(self, layer, dtype):
+        self.dense = layer.dense
+        self.arguments = layer.packed._asdict() | layer.sizes() | {"is_bfloat16": dtype == BF16}
+
+    def check(self, results, is_bfloat16, **_):
+        assert_same(results, [self.dense.float().to(BF16 if is_bfloat16 else FP16)])
+
+
+class TiledExperts:
+    """As calls.Experts, of a kind in kinds.TILED."""
+
+    def __init__(self, kind, count, *arguments, **options):
+        layers = [kind(*arguments, **options) for _ in range(count)]
+        self.first, self.count = layers[0], count
+        self.k, self.n, self.device, self.exact = (
+            getattr(self.first, name) for name in ("k", "n", "device", "exact")
+        )
+        self.dense = torch.stack([layer.dense for layer in layers])
+        self.packed = kinds.TiledTensors(
+            *map(torch.stack, zip(*(layer.packed for layer in layers), strict=True))
+        )
+
+    def problem(self, slots, dtype):
+        return self.first.problem(slots, dtype)._replace(experts=self.count)
+
+
+class TiledGrouped(Grouped):
+    function = staticmethod(tiled_grouped_gemm)
+    beyond_the_oracle = Tiled.beyond_the_oracle
+
+    def __init__(self, experts, *arguments, **options):
+        super().__init__(experts, *arguments, **options)
+        *weights_and_slots, _ = self.arguments.items()  # the op has no split_k_iters
+        self.arguments = dict(weights_and_slots[:4]) | experts.first.sizes() | dict(weights_and_slots[4:])

@@ -1,10 +1,9 @@
 // The CUDA side of the ops on the AWQ GEMM layout. Their schemas are in kernels_py/_ops/.
 #include "layouts/awq_gemm.h"
 
-#include <algorithm>
 #include <vector>
 
-#include "bindings/operands.h"
+#include "bindings/slots.h"
 
 namespace awq {
 namespace {
@@ -41,6 +40,7 @@ class PackedWeights {
   int experts() const { return experts_; }
   int k() const { return k_; }
   int n() const { return n_; }
+  int group_size() const { return group_size_; }
 
   // Of the first expert.
   AwqGemm layout(Staging& staging) const {
@@ -88,51 +88,18 @@ Tensor awq_dequantize(const Tensor& qweight, const Tensor& scales, const Tensor&
   return dense;
 }
 
-void check_slots(const Tensor& x, const Tensor& slot_weights, int k) {
-  expect_dtype("topk_weights", slot_weights, {ScalarType::Float});
-  if (slot_weights.dim() != 2) reject("topk_weights", "shape [T, k]", to_string(slot_weights.sizes()));
-  const int64_t shared[] = {slot_weights.size(0), 1, k},
-                by_slot[] = {slot_weights.size(0), slot_weights.size(1), k};
-  if (!x.sizes().equals(shared) && !x.sizes().equals(by_slot))
-    reject("x", "shape " + to_string(shared) + " or " + to_string(by_slot), to_string(x.sizes()));
-}
-
 Tensor awq_grouped_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& qzeros,
                         const Tensor& slot_weights, const Tensor& sorted_slots, const Tensor& block_experts,
                         const Tensor& count, bool mul_weights) {
-  expect_on_device_of("qweight", qweight,
-                      {{"x", x},
-                       {"topk_weights", slot_weights},
-                       {"sorted_token_ids", sorted_slots},
-                       {"expert_ids", block_experts},
-                       {"num_tokens_post_padded", count}});
+  const SlotArguments slots{x, slot_weights, sorted_slots, block_experts, count, mul_weights};
+  slots.expect_on_device_of(qweight);
   if (qweight.dim() != 3 || qweight.size(0) == 0 || qweight.size(1) == 0)
     reject("qweight", "shape [E, K, N/8] with E > 0 and K > 0", to_string(qweight.sizes()));
   const PackedWeights weights(qweight, scales, qzeros, true);
   check_x(x, qweight, scales);
-  check_slots(x, slot_weights, weights.k());
-  expect_indices("sorted_token_ids", sorted_slots);
-  expect_indices("expert_ids", block_experts);
-  expect_tensor("num_tokens_post_padded", count, ScalarType::Int, {1});
-  const int64_t slots = checked_size("T * k", slot_weights.numel(), Limit::kWidth),
-                top = slot_weights.size(1);
-  const int64_t places = kExpertBlock * most_expert_blocks(slots, weights.experts());
-
-  const DeviceScope scope(x.get_device_index());
-  Tensor y = scope.empty({x.size(0), top, weights.n()}, x.scalar_type());
-  if (y.numel() == 0) return y;
-  Staging staging(scope);
-  const Routing routing{
-      staging.contiguous<int>(sorted_slots),
-      staging.contiguous<int>(block_experts),
-      staging.contiguous<int>(count),
-      mul_weights ? staging.contiguous<float>(slot_weights) : nullptr,
-      int(std::min<int64_t>({places, sorted_slots.size(0), kExpertBlock * block_experts.size(0)})),
-      int(top / x.size(1))};
-  const Experts<AwqGemm> experts{weights.layout(staging), routing};
-  multiply(torch::stable::flatten(y, 0, 1), torch::stable::flatten(x, 0, 1), experts,
-           {experts.group_size, scales.scalar_type()}, {}, staging, weights.experts());
-  return y;
+  slots.check(weights.k());
+  return slots.multiply_by(weights.experts(), weights.n(), {weights.group_size(), scales.scalar_type()},
+                           [&](Staging& staging) { return weights.layout(staging); });
 }
 
 }  // namespace

@@ -45,6 +45,7 @@ void multiply_into_floats(const Tensor& accumulators, const Tensor& x, const Ten
 }  // namespace
 
 void multiply_by_blas(const Problem& p, const Plan& plan, const Buffers& buffers, const DeviceScope& scope,
+                      const float* column_scales,
                       const std::function<void(const DenseColumns&)>& dequantize) {
   const ScalarType dtype = p.dtype == DType::kFloat16 ? ScalarType::Half : ScalarType::BFloat16;
   // Under that setting torch refuses an fp32 result of fp16 operands. They are exact in fp32, and in TF32.
@@ -76,9 +77,10 @@ void multiply_by_blas(const Problem& p, const Plan& plan, const Buffers& buffers
       const auto* x = static_cast<const uint16_t*>(buffers.x) + top * buffers.x_stride;
       const Tensor part = matrix(accumulators.data_ptr(), {rows, columns}, columns, ScalarType::Float);
       multiply_into_floats(part, operand(matrix(x, {rows, p.k}, buffers.x_stride, dtype)), weights, scope);
-      launch_finish(p, buffers,
-                    {static_cast<const float*>(part.data_ptr()), int(top), int(rows), left, columns},
-                    scope.device(), scope.stream());
+      launch_finish(
+          p, buffers,
+          {static_cast<const float*>(part.data_ptr()), int(top), int(rows), left, columns, column_scales},
+          scope.device(), scope.stream());
     }
   }
 }

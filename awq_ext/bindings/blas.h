@@ -12,8 +12,10 @@ namespace awq {
 // the widest contiguous x.
 inline constexpr int kMaxBlasStride = kMaxTensorCoreDepth;
 
-// Has W dequantized a run of columns at a time, and never holds more than one run.
+// Has W dequantized a run of columns at a time, and never holds more than one run. `column_scales` may be
+// null.
 void multiply_by_blas(const Problem& problem, const Plan& plan, const Buffers& buffers,
-                      const DeviceScope& scope, const std::function<void(const DenseColumns&)>& dequantize);
+                      const DeviceScope& scope, const float* column_scales,
+                      const std::function<void(const DenseColumns&)>& dequantize);
 
 }  // namespace awq

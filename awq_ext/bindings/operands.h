@@ -70,9 +70,11 @@ void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Qua
       fusion.stage(staging, problem.n),
       plan.streamed_tiles ? new_stamp() : 0};
   if (is_blas) {
-    multiply_by_blas(problem, plan, buffers, scope, [&](const DenseColumns& dense) {
-      dequantize<typename ExpertTraits<Layout>::Matrix>(weights, problem.scale_dtype, dense, scope.device(),
-                                                        scope.stream());
+    typename ExpertTraits<Layout>::Matrix matrix = weights;
+    const float* column_scales = nullptr;  // they come last, since float16 may not hold the weights with them
+    if constexpr (Layout::kTraits.scales.has_column_scales) std::swap(column_scales, matrix.column_scales);
+    multiply_by_blas(problem, plan, buffers, scope, column_scales, [&](const DenseColumns& dense) {
+      dequantize(matrix, problem.scale_dtype, dense, scope.device(), scope.stream());
     });
   } else {
     launch_matmul<Layout>({problem, plan, weights, buffers}, scope.device(), scope.stream());

@@ -73,6 +73,8 @@ struct DecodeMode {
 //   operand
 //                                             rows 2 * (lane % 4) and the next, to eight columns in order
 //
+//   column_scales_at, kColumnFactor           if the layout has_column_scales
+//
 // A decoder has enter(group), then load(step) and decode(step) for the steps in order, and
 // accumulator_scales(group), which leave out its kAccumulatorFactor. Groups count from the stage's first.
 // move_to(tile) turns it to another stage, and says whether it can read that.
@@ -104,6 +106,7 @@ struct TileDefaults {
   static constexpr bool kCanInterleave = false;
   // Otherwise every thread stays within one group for a whole stage.
   static constexpr bool kGroupFollowsStep = true;
+  static constexpr bool kCrossesStages = false;  // even so, one decoder serves every stage
 
   using Cursor = PlainCursor;
 

@@ -28,6 +28,7 @@ struct AwqGemm {
   int k, n, group_size;
 
   AWQ_HOST_DEVICE int words() const { return n / 8; }
+  AWQ_HOST_DEVICE int stacked_rows() const { return k; }
   AWQ_HOST_DEVICE int groups() const { return k / group_size; }
 
   // Where experts follow this one in memory: one of them, and the first so many as one tall matrix.

@@ -22,9 +22,10 @@ inline constexpr NumberType kInt4{4, 4}, kMixedInts{2, 8};
 
 // What a group has besides its codes.
 struct ScaleKind {
-  int bits_per_column;   // in a stage, for each group that it touches
-  int table_bytes;       // in a stage, whatever its width
-  bool may_be_bfloat16;  // where x is; otherwise float16
+  int bits_per_column;             // in a stage, for each group that it touches
+  int table_bytes;                 // in a stage, whatever its width
+  bool may_be_bfloat16;            // where x is; otherwise float16
+  bool has_column_scales = false;  // in fp32, which multiply the accumulators once K is done
 };
 inline constexpr ScaleKind kScalesAndZeroPoints{16 + 4, 0, true}, kScalesAndOffsets{16 + 16, 0, true};
 inline constexpr ScaleKind kSquaredNibbles{0, 2048, false};
@@ -37,10 +38,13 @@ struct Packing {
   bool may_gather_x = false;
   bool picks_bytes = false;     // to decode above 32 tokens, since a word holds eight rows of one column
   bool has_every_tile = false;  // which only the layouts that most checkpoints run on repay the build time of
+  bool has_few_tiles = false;   // for the same reason
+  bool pads_k = false;          // to whole stages
   // The decoder leaves too few registers for the tall mma tiles, or for looking ahead in one wgmma tile.
   bool crowds_mma = false, crowds_wgmma = false;
-  int most_tall_stages = 8;  // measured; see size_ring in the planner
-  int stages_per_lead = 5;   // measured; see stages_before_trigger in the planner
+  bool crowds_producer = false;  // which works out addresses, where others have tensor maps
+  int most_tall_stages = 8;      // measured; see size_ring in the planner
+  int stages_per_lead = 5;       // measured; see stages_before_trigger in the planner
 };
 
 // Of a packed tensor, and of the matrix that it stands for. A k of 0 says that it stands for none.

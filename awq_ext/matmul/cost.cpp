@@ -123,7 +123,9 @@ double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
   if (plan.tile().loop == MainLoop::kWgmma && !p.experts) return estimate_wgmma_time(p, plan, device);
   const Work work = expected_work(p, plan);
   const Compute compute = compute_time(p, plan, work, device);
-  const double bytes = 0.5 * work.matrices * p.k * p.n * (plan.tile().columns < 256 ? kNarrowTileBytes : 1);
+  const double bytes_each = p.layout->number.is_mixed() ? 0.5 : p.bits / 8.0;
+  const double bytes =
+      bytes_each * work.matrices * p.k * p.n * (plan.tile().columns < 256 ? kNarrowTileBytes : 1);
   const double memory = bytes / (1e3 * device.memory_gb_per_s);
   const double workspace = plan.partials() > 1 ? kSecondKernel + kPerPartial * plan.partials() +
                                                      kPerWorkspaceFloat * workspace_floats(p, plan)

@@ -13,8 +13,10 @@ __global__ __launch_bounds__(kItemsPerBlock) void finish_kernel(const Problem p,
   const int64_t down = item.outermost();
   ptx::wait_for_previous_kernel();
   if (down >= part.rows) return;
-  store_octet<T>(p, buffers, part.top + down, part.left + 8 * octet,
-                 reinterpret_cast<const Octet*>(part.accumulators)[down * across + octet]);
+  const int column = part.left + 8 * octet;
+  Octet sums = reinterpret_cast<const Octet*>(part.accumulators)[down * across + octet];
+  for (int j = 0; part.column_scales && j < 8; ++j) sums.value[j] *= part.column_scales[column + j];
+  store_octet<T>(p, buffers, part.top + down, column, sums);
 }
 
 }  // namespace

@@ -85,6 +85,7 @@ void launch_split_k_reduction(const Problem& problem, const Plan& plan, const Bu
 struct BlasPart {
   const float* accumulators;
   int top, rows, left, columns;
+  const float* column_scales;  // of all N, if the weights were dequantized without them
 };
 
 void launch_finish(const Problem& problem, const Buffers& buffers, const BlasPart& part, const Device& device,

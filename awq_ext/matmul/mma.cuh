@@ -193,6 +193,9 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocksPerSm) void mma_kernel(
       }
     }
     ptx::let_next_kernel_start();
+    if constexpr (kHasColumnScales<C>)
+      accumulators.template scale_columns<0>(
+          Weights<C>::column_scales_at(matrix, tile.column, warp, kept(lane, lane) & 31));
     // The lane is hidden, or addresses would be worked out before the loop, and spill.
     Epilogue<C>(matmul, route, tile, warp, kept(lane, lane) & 31).finish(accumulators, shared, [] {});
   }

@@ -170,6 +170,7 @@ const char* obstacle_to_blas(const Problem& p, const Device& device) {
 // Every loop but simt may round the weights to x's type. The error promised for 4,096 outputs in bfloat16 has
 // room for an average rounding alone, and few different weights do not average out.
 bool needs_unrounded_weights(const Problem& p) {
+  if (p.layout->scales.has_column_scales && p.group_size >= p.k) return false;  // no loop rounds these
   int64_t different = int64_t{p.n} * ceil_div(p.k, p.group_size) * std::min(p.group_size, 1 << p.bits);
   if (p.shared_weights > 0) different = std::min<int64_t>(different, p.shared_weights);
   return p.dtype == DType::kBFloat16 && int64_t{p.m} * p.n >= 4096 && different < 2048;
@@ -219,7 +220,8 @@ const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
   if (p.k > kMaxTensorCoreDepth) return kTooDeep;
   if (loop == MainLoop::kWgmma && (p.n % 32 != 0 || p.n_is_padded)) return "N is not a multiple of 32";
   // Or the last stage would reach into the next expert.
-  if (loop == MainLoop::kWgmma && p.experts && p.k % kStageDepth != 0) return "K is not a multiple of 128";
+  if (loop == MainLoop::kWgmma && p.experts && p.k % kStageDepth != 0 && !p.layout->packing.pads_k)
+    return "K is not a multiple of 128";
   return nullptr;
 }
 

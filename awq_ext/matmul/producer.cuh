@@ -70,7 +70,8 @@ class Producer {
   };
 
   AWQ_DEVICE Origin origin_of(int expert) const {
-    if constexpr (C::kRouted) return {expert * matmul_.weights.k, expert * matmul_.weights.groups()};
+    if constexpr (C::kRouted)
+      return {expert * matmul_.weights.stacked_rows(), expert * matmul_.weights.groups()};
     return {};
   }
 

@@ -17,6 +17,9 @@ template <class C>
 inline constexpr bool kCanScaleAccumulators =
     C::kTokens <= Weights<C>::template kMostTokensScalingAccumulators<typename C::Value>;
 
+template <class C>
+inline constexpr bool kHasColumnScales = C::Layout::kTraits.scales.has_column_scales;
+
 // x is kept in panels 128 bytes wide, the widest that a swizzle covers.
 inline constexpr int kPanelDepth = 64;
 inline constexpr int kPanels = kStageDepth / kPanelDepth;
@@ -105,6 +108,18 @@ struct Accumulators {
 #pragma unroll
     for (int i = 0; i < C::kOperands * C::kTokens / 2; ++i)
       operand[i % C::kOperands][i / C::kOperands] *= factor;
+  }
+
+  // By the fragments' four. The previous kernel may have written them.
+  template <int kFirstOperand>
+  AWQ_DEVICE void scale_columns(const float* from) {
+    const float4 v = ptx::load_past_l1(reinterpret_cast<const float4*>(from));
+    const FragmentFloats scales = FragmentFloats{{v.x, v.y, v.z, v.w}}.times(Weights<C>::kColumnFactor);
+#pragma unroll
+    for (int i = 0; i < C::kOperands * C::kTokens / 2; ++i) {
+      const int index = i % C::kOperands, at = i / C::kOperands;
+      operand[index][at] *= scales.fragment[2 * (kFirstOperand + index) + at / 2 % 2];
+    }
   }
 
   // Moves every eight tokens down by so many places, so that a loop can reach them all without indexing

@@ -56,6 +56,8 @@ struct Tile {
 
   constexpr bool is_compiled_for(MainLoop wanted, const LayoutTraits& layout, bool is_routed) const {
     if ((tokens == 48 || tokens == 80 || tokens == 160) && !layout.packing.has_every_tile) return false;
+    const bool is_in_between = tokens == 96 || (loop == MainLoop::kWgmma && columns == 128 && tokens <= 32);
+    if (is_in_between && layout.packing.has_few_tiles) return false;
     return loop == wanted && (!is_short_of_registers(layout) || tokens < 128) && (!is_routed || can_route());
   }
 

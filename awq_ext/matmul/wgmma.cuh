@@ -20,7 +20,9 @@ struct Registers {
   static constexpr int kAtLaunch =
       65536 / kWarpgroupThreads / (kConsumers + 1) / C::kBlocksPerSm / 8 * 8 + 8 * C::kHandsOver;
   static constexpr bool kShort = kAtLaunch < 256;
-  static constexpr int kProducer = C::kCanStream || C::kPaired || kProducerInterleaves<C> ? 40 : 32;
+  static constexpr bool kProducerNeedsMore =
+      kProducerInterleaves<C> || (C::Layout::kTraits.packing.crowds_producer && !C::kRouted);
+  static constexpr int kProducer = C::kCanStream || C::kPaired || kProducerNeedsMore ? 40 : 32;
   static constexpr int kConsumer = (kAtLaunch * (kConsumers + 1) - kProducer) / kConsumers / 8 * 8;
 };
 
@@ -82,6 +84,7 @@ class Consumer {
       } else {
         multiply<false>(accumulators);
       }
+      if constexpr (kHasColumnScales<C>) accumulators.template scale_columns<kFirstOperand>(column_scales());
       const Segment done = segment_;
       if (Segment next = done; (goes_on = itinerary.advance(next))) start(next);
       const Placement tile = place(done.tile);
@@ -112,6 +115,13 @@ class Consumer {
   AWQ_DEVICE void start(const Segment& segment) {
     segment_ = segment;
     cursor_.start(matmul_.weights, place(segment.tile).column, groups_.first(segment.range.begin));
+    if constexpr (kHasColumnScales<C>) ptx::prefetch_to_l2(column_scales());
+  }
+
+  AWQ_DEVICE const float* column_scales() const {
+    return Weights<C>::column_scales_at(matrix_of<C>(matmul_, shared_.barriers.route),
+                                        place(segment_.tile).column, warp_ % C::kWarpsAcross,
+                                        kept(lane_, lane_) & 31);
   }
 
   template <bool kOneGroup>
@@ -236,7 +246,8 @@ class Consumer {
   AWQ_DEVICE void multiply_run(Accumulators<C>& accumulators, Decoder& decoder, int& index, int stop,
                                int& previous) {
     constexpr bool kChangesGroup = !kOneGroup && Weights<C>::kGroupFollowsStep;
-    constexpr bool kCrossesStages = Weights<C>::kGroupFollowsStep || C::kBlocksPerSm == 1;
+    constexpr bool kCrossesStages =
+        Weights<C>::kGroupFollowsStep || Weights<C>::kCrossesStages || C::kBlocksPerSm == 1;
     decoder.enter(0);
     decoder.load(Constant<0>{});
     bool goes_on;

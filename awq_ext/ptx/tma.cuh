@@ -26,6 +26,15 @@ AWQ_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row,
       : "memory");
 }
 
+// The pointers and `bytes` are multiples of 16.
+AWQ_DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& done, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
+      : "memory");
+}
+
 // Makes this thread's writes to shared memory visible to the tensor memory accelerator and to wgmma.
 AWQ_DEVICE void publish_to_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

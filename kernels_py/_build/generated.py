@@ -30,8 +30,8 @@ def kernels(layout: Layout, targets: Sequence[str], has_all_tiles: bool) -> Iter
         ("simt", False, targets),
     ]
     struct = layout.class_name
-    forms = {layout.stem: struct} | (
-        {f"{layout.stem}_grouped": f"Experts<{struct}>"} if layout.has_grouped_gemm else {}
+    forms = {layout.own_stem: struct} | (
+        {f"{layout.own_stem}_grouped": f"Experts<{struct}>"} if layout.has_grouped_gemm else {}
     )
     for loop, is_older, own in loops:
         for stem, form in forms.items() if own else ():
@@ -58,7 +58,7 @@ def module(extension: str, toolkit_version: str, targets: Sequence[str], digest:
     rows = ", ".join(f'{{"{name}", &{layout.class_name}::kTraits}}' for name, layout in layouts.items())
     tables = [*(["planner_methods"] if layouts else []), *EXTENSIONS[extension].method_tables]
     text = _text(
-        ["bindings/module.h", *(f"layouts/{layout.stem}.h" for layout in layouts.values())],
+        ["bindings/module.h", *dict.fromkeys(f"layouts/{each.stem}.h" for each in layouts.values())],
         f"const std::vector<NamedLayout> kLayouts{{{rows}}};",
         f'const BuildInfo kBuildInfo{{"{toolkit_version}", "{",".join(targets)}", "{digest}"}};',
         f'PyMODINIT_FUNC PyInit_{extension}() {{ return create_module("{extension}", {{{", ".join(tables)}}}); }}',

@@ -20,11 +20,16 @@ class Layout(NamedTuple):
     # Otherwise its op is named STEM, and has the standard schema and binding.
     has_own_binding: bool = False
     has_grouped_gemm: bool = False  # for all of an MoE's experts at once
+    number: str = ""  # which sets apart the layouts of one stem
+
+    @property
+    def own_stem(self) -> str:
+        return f"{self.stem}_{self.number}" if self.number else self.stem
 
     @property
     def class_name(self) -> str:
         """Of its record in Python, and of its struct in C++."""
-        return self.stem.title().replace("_", "")
+        return self.own_stem.title().replace("_", "")
 
 
 LAYOUTS = {
@@ -33,6 +38,10 @@ LAYOUTS = {
     "gemv_fast": Layout("awq_gemv_fast", "_awq_v2_ext", has_own_binding=True),
     "gptq": Layout("gptq", "_exl_ext", has_own_binding=True),
     "exl2": Layout("exl2", "_exlv2_ext", has_own_binding=True),
+    **{  # in the order of Number in tiled.h
+        name: Layout("tiled", "_tiled_ext", has_own_binding=True, has_grouped_gemm=True, number=name)
+        for name in ("int8", "int3", "int2", "fp8", "mxfp4", "nvfp4")
+    },
 }
 
 # Every extension links its own copy of what it needs from these two lists, so that none depends on another.
@@ -86,6 +95,7 @@ EXTENSIONS = {
     "_awq_v2_ext": Contents(("ops/regroup.cu",), oldest_capability=80),
     "_exl_ext": Contents(),
     "_exlv2_ext": Contents(),
+    "_tiled_ext": Contents(),
     "_awq_ft_ext": Contents((*ATTENTION, *DECODE_LOOP), method_tables=("graph_methods",)),
 }
 
@@ -105,7 +115,7 @@ def layouts_of(extension: str) -> dict[str, Layout]:
 def sources(extension: str) -> list[str]:
     """Those in FOLDER. generated.py has the rest."""
     layouts = layouts_of(extension).values()
-    bindings = [f"bindings/{layout.stem}.cpp" for layout in layouts if layout.has_own_binding]
+    bindings = dict.fromkeys(f"bindings/{layout.stem}.cpp" for layout in layouts if layout.has_own_binding)
     return [*bindings, *EXTENSIONS[extension].sources, *(ENGINE if layouts else ()), *COMMON]
 
 

@@ -10,7 +10,7 @@ import torch
 
 from kernels_py._base.arguments import FLOAT_DTYPES
 from kernels_py._checkpoints.documents import read_model_config
-from kernels_py._checkpoints.formats import CODE_NAMES, FORMATS
+from kernels_py._checkpoints.formats import FORMATS, holds_codes
 from kernels_py._checkpoints.scheme import SIDE_FILES, Scheme, find_scheme, read_scheme
 from kernels_py._checkpoints.shards import WEIGHT_COPIES, Entry, Shards, find_files
 
@@ -60,11 +60,16 @@ def open_checkpoint(
         if is_whole:
             folder = _download(name, revision, ["*"], WEIGHT_COPIES)
     shards = Shards(find_files(folder))
-    if scheme is None and (found := CODE_NAMES & {key.rpartition(".")[2] for key in shards.entries}):
+    if scheme is None and (found := names_of_codes(shards)):
         if found != {FORMATS["exl2"].codes}:
             raise ValueError(f"{name} holds packed tensors ({min(found)}), but no quantization config")
         scheme = read_scheme({"quant_method": "exl2"})  # older ones do not say so
     return Checkpoint(folder, config, scheme, shards)
+
+
+def names_of_codes(shards: Shards) -> set[str]:
+    """Empty if the checkpoint is dense."""
+    return {key.rpartition(".")[2] for key, entry in shards.entries.items() if holds_codes(key, entry.dtype)}
 
 
 def folder_of_configs(name: str) -> Path:

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernels_py._checkpoints.formats import FORMATS, Gptq, PackQuantized
+from kernels_py._checkpoints.repacked import ByOutput
+from kernels_py._formats.registry import LAYOUTS
 
 
 class Contents(NamedTuple):
@@ -23,8 +25,8 @@ def write_config(format_name: str, contents: Contents) -> dict[str, Any]:
     for layer, size in contents.group_sizes.items():
         layers_of_size[size].append(layer)
     usual = max(layers_of_size, key=lambda size: len(layers_of_size[size]))
-    if isinstance(format_ := FORMATS[format_name], PackQuantized):
-        return _compressed_tensors(contents, usual, layers_of_size)
+    if isinstance(format_ := FORMATS[format_name], PackQuantized | ByOutput):
+        return _compressed_tensors(format_.layout, contents, usual, layers_of_size)
     if isinstance(format_, Gptq):
         return _gptq(format_name, contents, usual)
     if len(layers_of_size) > 1:
@@ -69,12 +71,14 @@ def _gptq(format_name: str, contents: Contents, usual: int) -> dict[str, Any]:
 
 
 def _compressed_tensors(
-    contents: Contents, usual: int, layers_of_size: Mapping[int, list[str]]
+    layout: str, contents: Contents, usual: int, layers_of_size: Mapping[int, list[str]]
 ) -> dict[str, Any]:
+    kind, stored_as = ("float", "float-quantized") if layout == "fp8" else ("int", "pack-quantized")
+
     def group(size: int) -> dict[str, Any]:
         weights = {
-            "num_bits": 4,
-            "type": "int",
+            "num_bits": LAYOUTS[layout].widths[0],
+            "type": kind,
             "symmetric": contents.is_symmetric,
             "strategy": "channel" if size == -1 else "group",
             "group_size": None if size == -1 else size,
@@ -83,7 +87,7 @@ def _compressed_tensors(
 
     return {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "format": stored_as,
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group(size) for index, size in enumerate(layers_of_size)},
         "ignore": sorted({*contents.dense_paths, *contents.left_dense}),

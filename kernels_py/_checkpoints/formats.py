@@ -1,72 +1,27 @@
-"""How each checkpoint format's tensors map to those of a QuantLinear layout, and back."""
+"""Every checkpoint format by name, and the records of those whose codes a layout holds as they are."""
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernels_py._base.arguments import FLOAT_DTYPES_AND_FP32
+from kernels_py._checkpoints import repacked
+from kernels_py._checkpoints.format import INDICES, Format, Spec
 from kernels_py._formats.act_order import groups_in_order, groups_meant_by
 from kernels_py._formats.awq_gemm import NIBBLE_OF_COLUMN
 from kernels_py._formats.common import ceil_div, pack_nibbles, unpack_nibbles
+from kernels_py._formats.numbers import FP8
 from kernels_py._formats.quantize import MAX_CODE
 from kernels_py._formats.registry import LAYOUTS
 from kernels_py._formats.weights import Weights
 
 SYMMETRIC_ZEROS = 0x77777777  # eight zero points of 8, as the gptq layout stores them
 _ONES, _EIGHTS = 0x11111111, 0x88888888 - (1 << 32)  # as int32
-_INDICES = (torch.int16, torch.int32, torch.int64)
-
-
-class Spec(NamedTuple):
-    dtypes: tuple[torch.dtype, ...]
-    shape: tuple[int | None, ...]  # None where the contents decide
-    is_optional: bool = False
-
-
-class Format:
-    """One whose tensors are its layout's own."""
-
-    # What `convert` may write, so that the format's other readers take it.
-    writes_act_order = writes_bfloat16_scales = False
-    writes_zero_point_0 = writes_experts_zero_points = writes_conv1d = True
-    order = "g_idx"  # the tensor that gives each row's group, if the format has it
-
-    def __init__(self, layout: str) -> None:
-        self.layout, self.codes = layout, LAYOUTS[layout].codes  # which marks a layer as packed
-
-    def specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
-        """Raises if the layout cannot hold such a layer."""
-        return {
-            name: Spec(FLOAT_DTYPES_AND_FP32 if t.is_floating_point() else (t.dtype,), tuple(t.shape))
-            for name, t in LAYOUTS[self.layout].blank(k, n, group_size, "meta").items()
-        }
-
-    def unaligned_specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
-        """For any N that a file can hold, which may be more than the layout can."""
-        return self.specs(k, n, group_size)
-
-    def aligned(self, tensors: dict[str, Tensor], n: int) -> tuple[dict[str, Tensor], int]:
-        """A file's tensors, padded to an N that the layout holds, and that N."""
-        return tensors, n
-
-    def read(self, stored: Weights) -> Weights:
-        """`stored` holds the file's tensors. Here and in `write`, the codes may be a view of those given."""
-        return stored
-
-    def write(self, weights: Weights) -> dict[str, Tensor]:
-        """Every tensor that a file may hold for the layer."""
-        return dict(weights.tensors)
-
-    def symmetric_zeros(self, qzeros: Tensor) -> Tensor | None:
-        """Zero points of 8 as this format stores them, if that is what a symmetric file's `qzeros` mean."""
-        return qzeros
 
 
 class Awq(Format):
-    def symmetric_zeros(self, qzeros: Tensor) -> Tensor | None:
+    def symmetric_zeros(self, qzeros: Tensor, n: int) -> Tensor | None:
         return qzeros if (qzeros == _EIGHTS).all() else None
 
 
@@ -90,7 +45,7 @@ class Quark(Awq):
     def write(self, weights: Weights) -> dict[str, Tensor]:
         return self._recoded(weights.tensors, [NIBBLE_OF_COLUMN.index(nibble) for nibble in range(8)])
 
-    def symmetric_zeros(self, qzeros: Tensor) -> Tensor | None:
+    def symmetric_zeros(self, qzeros: Tensor, n: int) -> Tensor | None:
         return None if qzeros.any() else qzeros
 
     def _recoded(self, tensors: Mapping[str, Tensor], nibbles: Sequence[int]) -> dict[str, Tensor]:
@@ -109,7 +64,7 @@ class Gptq(Format):
         self.writes_zero_point_0 = zero_offset != 0  # stored less one it wraps, and readers differ on that
 
     def specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
-        return super().specs(k, n, group_size) | {"g_idx": Spec(_INDICES, (k,), True)}
+        return super().specs(k, n, group_size) | {"g_idx": Spec(INDICES, (k,), True)}
 
     def read(self, stored: Weights) -> Weights:
         tensors = dict(stored.tensors)
@@ -128,7 +83,7 @@ class Gptq(Format):
     def write(self, weights: Weights) -> dict[str, Tensor]:
         return weights.tensors | {"qzeros": self._write_zeros(weights.tensors["qzeros"])}
 
-    def symmetric_zeros(self, qzeros: Tensor) -> Tensor | None:
+    def symmetric_zeros(self, qzeros: Tensor, n: int) -> Tensor | None:
         """Tools mislabel the two versions, and a symmetric layer shows which it is."""
         if not any((qzeros == word).all() for word in (SYMMETRIC_ZEROS, _EIGHTS)):
             return None
@@ -179,7 +134,7 @@ class PackQuantized(Gptq):
             for name, ours in self._NAMES.items()
             if ours in specs
         }
-        return transposed | {"weight_shape": Spec(_INDICES, (2,), True)}
+        return transposed | {"weight_shape": Spec(INDICES, (2,), True)}
 
     def unaligned_specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
         specs = self.specs(k, n + -n % 8, group_size)
@@ -218,7 +173,7 @@ class Exl2(Format):
     def specs(self, k: int, n: int, group_size: int) -> dict[str, Spec]:
         specs = super().specs(k, n, group_size)
         any_length = {name: spec._replace(shape=(None, *spec.shape[1:])) for name, spec in specs.items()}
-        return any_length | {"q_invperm": Spec(_INDICES, (k,)), "q_perm": Spec(_INDICES, (k,), True)}
+        return any_length | {"q_invperm": Spec(INDICES, (k,)), "q_perm": Spec(INDICES, (k,), True)}
 
     def read(self, stored: Weights) -> Weights:
         return stored._replace(tensors={name: t for name, t in stored.tensors.items() if name != "q_perm"})
@@ -234,8 +189,12 @@ WRITTEN_FORMATS = {name: Format(layout) for layout, name in AWQ_FORMATS.items()}
     "gptq": Gptq(zero_offset=0),
     "gptq_v2": Gptq(zero_offset=1),
     "compressed-tensors": PackQuantized(),
+    "int8": repacked.FORMATS["packed_int8_by_columns"],
+    "fp8": repacked.FORMATS["fp8_by_columns"],
 }
-FORMATS = WRITTEN_FORMATS | {
+FORMATS: dict[str, Format] = {
+    **WRITTEN_FORMATS,
+    **repacked.FORMATS,
     "exl2": Exl2("exl2"),
     "gptq_borrowing": BorrowingGptq(),
     "quark": Quark(),
@@ -243,7 +202,14 @@ FORMATS = WRITTEN_FORMATS | {
     "quark_in_order": Quark(is_in_order=True),
     "quark_in_order_signed": Quark(is_signed=True, is_in_order=True),
 }
-CODE_NAMES = frozenset(each.codes for each in FORMATS.values())
+STACK_CODES = "gate_up_proj_blocks"
+CODE_NAMES = frozenset({STACK_CODES, *(each.codes for each in FORMATS.values())} - {"weight", "blocks"})
+
+
+def holds_codes(key: str, dtype: torch.dtype) -> bool:
+    """Whether that tensor marks its module as packed."""
+    name = key.rpartition(".")[2]
+    return name in CODE_NAMES or (name == "weight" and dtype in (FP8, torch.int8, torch.uint8))
 
 
 @functools.lru_cache(maxsize=256)

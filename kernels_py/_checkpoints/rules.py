@@ -10,7 +10,10 @@ class Rule(NamedTuple):
     group_size: int = -1
     stores_zeros: bool = True
     needs_order: bool = False  # the file must say which group each row is in
-    is_symmetric: bool = False  # every zero point is 8
+    is_symmetric: bool = False  # every zero point is the middle code
+    format: str = ""  # a key of formats.FORMATS, unless it is the config's usual one
+    quantizes_activations: bool = False  # or may; these kernels keep them in 16 bits
+    alternatives: tuple["Rule", ...] = ()  # for a layer whose tensors do not fit this one
 
 
 class Rules(NamedTuple):
@@ -32,3 +35,6 @@ class Rules(NamedTuple):
                 if matches(name):
                     return rule
         return next((rule for name, rule in self.by_class.items() if name in classes), self.otherwise)
+
+
+Meaning = tuple[str, Rules]  # of a config, with its usual format

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernels_py._checkpoints.dialects import DIALECTS, GPTQ_FORMAT_KEYS, rules_of_targets
+from kernels_py._checkpoints.compressed import rules_of_targets
+from kernels_py._checkpoints.dialects import DIALECTS, GPTQ_FORMAT_KEYS
 from kernels_py._checkpoints.documents import read_json
 from kernels_py._checkpoints.rules import Rule, Rules
 from kernels_py._checkpoints.settings import (
@@ -19,7 +20,12 @@ from kernels_py._checkpoints.settings import (
 
 METHODS = tuple(DIALECTS)
 # Older tools wrote the config into a file of its own, without the method.
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": None}
+SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": None,
+    "hf_quant_config.json": "modelopt",
+}
 CONFIG_KEYS = ("quantization_config", "compression_config")
 
 _OTHER_NAMES = {
@@ -30,14 +36,17 @@ _OTHER_NAMES = {
 
 
 class Scheme(NamedTuple):
-    format: str  # a key of formats.FORMATS
+    format: str  # a key of formats.FORMATS, for the rules that name none
     config: dict[str, Any]  # in today's spelling
     rules: Rules
+
+    def format_of(self, rule: Rule) -> str:
+        return rule.format or self.format
 
     def dense_by_config(self) -> Callable[[str], bool]:
         """Whether it leaves a linear layer dense, for when there are no tensors to tell."""
         ignored = rules_of_targets(dict.fromkeys(texts(self.config, "ignore"), Rule()))
-        skipped = texts(self.config, "modules_to_not_convert")
+        skipped = texts(self.config, "modules_to_not_convert") + texts(self.config, "ignored_layers")
         return lambda layer: (
             self.rules.find([layer]) is None
             or ignored.find([layer], classes=()) is not None

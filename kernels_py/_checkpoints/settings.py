@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 Settings = Mapping[str, Any]
+Value = TypeVar("Value")
 
 _OLDER_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "groupsize": "group_size"}
 _NAMES = (
@@ -26,6 +27,12 @@ def respelled(config: object) -> dict[str, Any]:
         key: value.lower() if key in _NAMES and isinstance(value, str) else value
         for key, value in (older | lowered).items()
     }
+
+
+def one_of(what: str, name: object, known: Mapping[str, Value]) -> Value:
+    if str(name) not in known:
+        raise UnsupportedError(f"{what} {name!r} is not supported; these are: {', '.join(known)}")
+    return known[str(name)]
 
 
 def integer(config: Settings, key: str) -> int:

@@ -6,16 +6,21 @@ import torch
 from torch import Tensor
 
 from kernels_py._formats.quantize import MAX_CODE, Quantized
-from kernels_py._formats.registry import INT4_LAYOUTS, LAYOUTS
+from kernels_py._formats.registry import INT4_LAYOUTS, LAYOUTS, TILED_LAYOUTS
 from kernels_py._formats.weights import Weights, can_join
+
+
+def comes_apart_again(layout: str) -> bool:
+    """Whether `every_other_column` takes it."""
+    return layout in TILED_LAYOUTS or LAYOUTS[layout].nibble_of_column is not None
 
 
 def interleave_columns(even: Weights, odd: Weights) -> Weights:
     """It shares no tensor with them."""
-    if even.layout not in INT4_LAYOUTS or even.n != odd.n or not can_join([even, odd]):
+    if even.layout not in INT4_LAYOUTS | TILED_LAYOUTS or even.n != odd.n or not can_join([even, odd]):
         raise ValueError(
-            "only layers of one 4-bit layout can be interleaved, with the same features, group size, "
-            "act-order, dtypes and device, and both with a bias or neither"
+            "only layers of one layout other than exl2 can be interleaved, with the same features, "
+            "group size, act-order, dtypes and device, and both with a bias or neither"
         )
 
     if nibbles := LAYOUTS[even.layout].nibble_of_column:
@@ -23,6 +28,9 @@ def interleave_columns(even: Weights, odd: Weights) -> Weights:
 
     def in_turn(*pair: Tensor) -> Tensor:
         return torch.stack(pair, -1).flatten(-2)
+
+    if tiled := TILED_LAYOUTS.get(even.layout):
+        return even._replace(n=2 * even.n, tensors=tiled.rearranged([even.tensors, odd.tensors], in_turn))
 
     record = INT4_LAYOUTS[even.layout]
 
@@ -71,7 +79,10 @@ def _interleave_words(even: Weights, odd: Weights, nibbles: Sequence[int]) -> We
 
 
 def every_other_column(weights: Weights, first: int) -> Weights:
-    """One of the two that were interleaved, in a layout that has `nibble_of_column`."""
+    """One of the two that were interleaved."""
+    if tiled := TILED_LAYOUTS.get(weights.layout):
+        taken = tiled.rearranged([weights.tensors], lambda columns: columns[..., first::2])
+        return weights._replace(n=weights.n // 2, tensors=taken)
     tensors, nibbles = dict(weights.tensors), LAYOUTS[weights.layout].nibble_of_column
     assert nibbles
     for name, (axis, step) in _axes_of(weights).items():

@@ -31,6 +31,7 @@ class Layout(ABC):
     # If its tensors step along N by a column or by a word of eight: where each of those lies in the word.
     nibble_of_column: Sequence[int] | None = None
     has_g_idx = False  # which lets a group be any rows, and of any size
+    has_16_bit_scales = True  # which must suit the activations' dtype
     survives_repacking = False  # whether every bit comes back from another layout; padding may not
     # Its name for `convert --format`, if checkpoints hold it as an AWQ config's "version".
     awq_format: str | None = None

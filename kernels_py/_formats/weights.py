@@ -8,7 +8,9 @@ from torch import Tensor
 
 from kernels_py._formats.act_order import groups_in_order
 from kernels_py._formats.convert import convert
-from kernels_py._formats.registry import INT4_LAYOUTS, LAYOUTS
+from kernels_py._formats.registry import INT4_LAYOUTS, LAYOUTS, TILED_LAYOUTS
+
+_WITH_PLAIN_ROWS = INT4_LAYOUTS | TILED_LAYOUTS
 
 
 class Weights(NamedTuple):
@@ -86,7 +88,7 @@ def columns_of_a_share(layout: str, n: int, shares: int) -> int:
 
 
 def rows_of_a_share(layout: str, k: int, group_size: int, shares: int) -> int:
-    if layout not in INT4_LAYOUTS:
+    if layout not in _WITH_PLAIN_ROWS:
         raise ValueError("cannot split EXL2's inputs: its rows are stored permuted, in groups of many widths")
     rows = _share("inputs", k, shares, layout, LAYOUTS[layout].k_multiple)
     if not LAYOUTS[layout].has_g_idx and rows % group_size != 0 and group_size % rows != 0:
@@ -119,7 +121,9 @@ def row_share(weights: Weights, index: int, shares: int) -> Weights:
         return weights
     count = rows_of_a_share(weights.layout, weights.k, weights.group_size, shares)
     rows = slice(index * count, (index + 1) * count)
-    tensors, group_size = INT4_LAYOUTS[weights.layout].take_rows(weights.tensors, weights.group_size, rows)
+    tensors, group_size = _WITH_PLAIN_ROWS[weights.layout].take_rows(
+        weights.tensors, weights.group_size, rows
+    )
     if index == 0 and "bias" in weights.tensors:
         tensors["bias"] = weights.tensors["bias"]
     return weights._replace(k=count, group_size=group_size, tensors=tensors)

@@ -20,12 +20,18 @@ from kernels_py._formats.weights import Weights
 from kernels_py._nn.exl2 import Exl2Storage
 from kernels_py._nn.gptq import GptqStorage
 from kernels_py._nn.storage import GemmStorage, Storage
+from kernels_py._nn.tiled import TiledStorage
 from kernels_py._nn.watched import is_watched_by, unwatched, watched
 
 Layer = TypeVar("Layer", bound="QuantLinear")
 
 # By op, for those that are not called in the standard way.
-_STORAGES = {"awq_gemm": GemmStorage, "gptq_gemm": GptqStorage, "exl2_gemm": Exl2Storage}
+_STORAGES = {
+    "awq_gemm": GemmStorage,
+    "gptq_gemm": GptqStorage,
+    "exl2_gemm": Exl2Storage,
+    "tiled_gemm": TiledStorage,
+}
 
 
 class _MatmulWithInputGradient(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Rewrite a checkpoint in another 4-bit format, or round a dense one to 4 bits."""
+"""Rewrite a checkpoint in another format, or round a dense one to 4 or 8 bits."""
 
 import argparse
 import signal
@@ -42,9 +42,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def describe(report: "Report") -> str:
-    text = (
-        f"Packed {report.packed} layers to 4 bits, group size {' and '.join(map(str, report.group_sizes))}."
-    )
+    sizes = " and ".join(map(str, report.group_sizes))
+    text = f"Packed {report.packed} layers to {report.bits} bits, group size {sizes}."
+    if report.rounded_again:
+        text += (
+            f" Rounded {report.rounded_again} of them a second time, since the format lacks their numbers."
+        )
     if report.left_dense:
         name, reason = next(iter(report.left_dense.items()))
         text += f" Left {len(report.left_dense)} layers dense, such as {name}: {reason}."

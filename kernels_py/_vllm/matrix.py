@@ -36,10 +36,13 @@ class Packing(NamedTuple):
     def of(cls, configs: Sequence[Settings]) -> "Packing":
         """From the config of each of a layer's parts."""
         schemes = [read_scheme(config) for config in configs]
-        (name, rule), *others = {(each.format, each.rules.find(["layer"])) for each in schemes}
+        (usual, rule), *others = {(each.format, each.rules.find(["layer"])) for each in schemes}
         if others or rule is None:
             raise ValueError("its parts are not quantized alike")
-        if not LAYOUTS[FORMATS[name].layout].survives_repacking:
+        if rule.quantizes_activations:
+            raise ValueError("it has quantized activations")
+        name = rule.format or usual
+        if FORMATS[name].repacks or not LAYOUTS[FORMATS[name].layout].survives_repacking:
             raise ValueError(f"vLLM cannot cut the tensors of the {name} format")
         return cls(name, rule)
 

@@ -16,7 +16,7 @@ MANYLINUX = "manylinux_2_28_x86_64"
 CUDA = {"cu128": "12.8", "cu130": "13.0"}
 ROCM = {"rocm71": "7.1.1"}  # the newest that torch 2.10 was built for
 TOOLKITS = (*CUDA, *ROCM)
-EXTENSIONS = ("_awq_ext", "_awq_v2_ext", "_exl_ext", "_exlv2_ext", "_awq_ft_ext")
+EXTENSIONS = ("_awq_ext", "_awq_v2_ext", "_exl_ext", "_exlv2_ext", "_awq_ft_ext", "_tiled_ext")
 # torch loads these before any extension is imported. A second copy would not share its state.
 FROM_TORCH = ("libtorch*.so", "libc10*.so", "libamdhip64.so*")
 

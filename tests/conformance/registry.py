@@ -10,7 +10,7 @@ import attention_cases
 import kinds
 from attention_calls import CopyKv, attention_of
 from calls import Activation, Align, Experts, Grouped, Norm, Rotary, SummedNorm, TopK, skewed_ids
-from matmul_calls import Dequantize, Fused, matmul_with
+from matmul_calls import Dequantize, Fused, TiledDequantize, TiledExperts, TiledGrouped, matmul_with
 from step_calls import DenseGemv, Guesses, RingStep, Sample, SlotSum
 from support import FP16, GPU_PATHS
 
@@ -37,6 +37,19 @@ def matmul(kind, r, call=matmul_with):
 def grouped(shared, r):
     experts = Experts(4, 1024 if r.device.type == "cuda" else 256, 64, 64, r.device, r.scale_dtype, r.exact)
     return Grouped(experts, skewed_ids(r.tokens, 2, 4), r.dtype, shared)
+
+
+def tiled_grouped(kind, r):
+    experts = TiledExperts(
+        kind, 4, 992 if r.device.type == "cuda" else 224, 64, 64, r.device, r.scale_dtype, r.exact
+    )
+    return TiledGrouped(experts, skewed_ids(r.tokens, 2, 4), r.dtype)
+
+
+def tiled_dequantize(r):
+    return TiledDequantize(
+        kinds.TILED["int3"](96, 8 * r.tokens, 32, r.device, r.scale_dtype, r.exact), r.dtype
+    )
 
 
 def attention(kind, size, r):
@@ -67,6 +80,11 @@ OPS = {
         name: Entry(functools.partial(matmul, kind), tuple(GPU_PATHS) if name in kinds.PIPELINES else ())
         for name, kind in (kinds.FUNCTIONS | kinds.only("uneven")).items()
     },
+    # The tiled layouts share their bindings, and have these two ways to hold scales.
+    "int8": Entry(functools.partial(matmul, kinds.TILED["int8"]), tuple(GPU_PATHS)),
+    "nvfp4": Entry(functools.partial(matmul, kinds.TILED["nvfp4"])),
+    "tiled-grouped": Entry(functools.partial(tiled_grouped, kinds.TILED["mxfp4"]), ROUTED_LOOPS),
+    "tiled-dequantize": Entry(tiled_dequantize),
     "fused": Entry(functools.partial(matmul, kinds.Layer, call=Fused), tuple(GPU_PATHS)),
     "dequantize": Entry(lambda r: Dequantize(Experts(r.tokens, 64, 24, 32, r.device, r.dtype, r.exact))),
     "grouped": Entry(functools.partial(grouped, True), ROUTED_LOOPS),

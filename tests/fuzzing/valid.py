@@ -9,7 +9,7 @@ import kinds
 from attention_calls import CopyKv, attention_of
 from calls import FP32, Activation, Align, Experts, Grouped, Norm, Rotary, TopK, skewed_ids, uniform_ids
 from kernels_py._runtime.plans import Override, overriding
-from matmul_calls import Dequantize, matmul_with
+from matmul_calls import Dequantize, TiledExperts, TiledGrouped, matmul_with
 from step_calls import DenseGemv, RingStep, Sample, SlotSum
 from support import BF16, DTYPES, FP16, GPU_PATHS, can_run
 from views import VIEWS
@@ -76,9 +76,14 @@ def dequantize(draw, device):
 
 def grouped(draw, device):
     dtype, scale_dtype = draw.choice(list(DTYPES.values()))
-    experts = random_experts(draw, device, scale_dtype)
+    if draw.random() < 0.5:
+        experts, make = random_experts(draw, device, scale_dtype), Grouped
+    else:
+        kind, make = draw.choice(list(kinds.TILED.values())), TiledGrouped
+        shape = matrix_shape(draw, device, lambda k, n, g: kind.holds(k, n, g) and k * n <= 2**18)
+        experts = TiledExperts(kind, size(draw, 12), *shape, device, scale_dtype, draw.random() < 0.7)
     ids = draw.choice([uniform_ids, skewed_ids])(tokens(draw, 200), size(draw, 8), experts.count)
-    call = Grouped(experts, ids, dtype, shared=draw.random() < 0.5, mul_weights=draw.random() < 0.5)
+    call = make(experts, ids, dtype, shared=draw.random() < 0.5, mul_weights=draw.random() < 0.5)
     return call.scramble(draw.random()) if ids.numel() and draw.random() < 0.2 else call
 
 

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from checkpoints import LOGIT_ERRORS, logits_of, make_pair, ops_called, some_tokens
 from kernels_py import load_model
+from other_formats import KINDS as OTHER_KINDS
 from support import BF16, FP16, Recorder, assert_same, relative_error
 
 peft = pytest.importorskip("peft")
@@ -38,9 +39,11 @@ def assert_same_gradients(model, twin, dtype):
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
-@pytest.mark.parametrize("kind", ["awq", "awq_gemv", "awq_gemv_fast", "act_order", "compressed", "exl2"])
+@pytest.mark.parametrize(
+    "kind", ["awq", "awq_gemv", "awq_gemv_fast", "act_order", "compressed", "exl2", "mixed"]
+)
 def test_gradients_match_the_dense_models(tmp_path, device, kind, dtype):
-    pair = make_pair(tmp_path, kind, dtype=dtype)
+    pair = make_pair(tmp_path, OTHER_KINDS.get(kind, kind), dtype=dtype)
     model = with_lora(load_model(pair.packed, device=device))
     assert len(trained(model)) == 2 * 7 * 2
     assert_same_gradients(model, with_lora(pair.twin(device)), dtype)

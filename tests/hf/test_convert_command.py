@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from checkpoints import (
+    FOUR_BIT_FORMATS,
     GROUP,
     LOGIT_ERRORS,
     SHAPE,
@@ -24,7 +25,6 @@ from checkpoints import (
     write_tensors,
 )
 from kernels_py import load_model
-from kernels_py._checkpoints.formats import WRITTEN_FORMATS
 from kernels_py._checkpoints.output import Output
 from support import BF16, FP16, relative_error
 
@@ -54,7 +54,7 @@ def contents_of(folder):
             "gptq_v2": "gptq_v2",
             "compressed": "compressed-tensors",
         }.items()
-        for target in WRITTEN_FORMATS
+        for target in FOUR_BIT_FORMATS
         if target != "gptq"  # these have zero points of 0
     ]
     + [("awq_symmetric", "awq", "gptq")],
@@ -71,7 +71,7 @@ def test_there_and_back_gives_the_same_bits(tmp_path, convert, kind, own, target
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("target", WRITTEN_FORMATS)
+@pytest.mark.parametrize("target", FOUR_BIT_FORMATS)
 def test_a_gpu_repacks_as_the_cpu_does(tmp_path, convert, target):
     source = make_pair(tmp_path, "compressed_symmetric" if target == "gptq" else "compressed").packed
     assert_same_tensors(*(read_tensors(convert(source, target, device=device)) for device in ("cuda", "cpu")))
@@ -99,7 +99,7 @@ def test_layers_with_their_own_settings(tmp_path, convert, refusal):
     assert "an AWQ config has one group size, but the layers have [32, 64]" in refusal(pair.packed)
 
 
-@pytest.mark.parametrize("target", WRITTEN_FORMATS)
+@pytest.mark.parametrize("target", FOUR_BIT_FORMATS)
 @pytest.mark.parametrize(("name", "count"), [("qwen2", 14), ("gpt2", 8), ("qwen2_moe", 19)])
 @torch.no_grad()
 def test_rounding_moves_no_weight_by_more_than_half_a_step(tmp_path, convert, device, name, count, target):

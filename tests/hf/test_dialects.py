@@ -145,7 +145,6 @@ def test_the_scales_of_a_quantized_cache_are_kept_and_not_used(tmp_path, device,
     [
         ({"pack_dtype": "int16"}, "a pack_dtype of 'int16'"),
         ({"data_type": "mx_fp"}, "a data_type of 'mx_fp'"),
-        ({"act_bits": 8}, "quantized activations"),
         ({"adapter": {"name": "lora"}}, "adapter setting is not supported"),
         (
             {"quant_method": "auto-round", "packing_format": "auto_round:novel"},

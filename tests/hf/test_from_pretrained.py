@@ -61,8 +61,8 @@ def test_from_pretrained_needs_the_whole_base_model(tmp_path):
 
 @pytest.mark.usefixtures("patched")
 def test_opting_in_leaves_other_variants_to_transformers():
-    config = transformers.quantizers.AutoQuantizationConfig.from_dict(gptq(bits=8))
-    assert (type(config), config.bits) == (transformers.GPTQConfig, 8)
+    config = transformers.quantizers.AutoQuantizationConfig.from_dict(gptq(checkpoint_format="marlin"))
+    assert (type(config), config.bits) == (transformers.GPTQConfig, 4)
 
 
 SIDE_FILES = {

@@ -11,6 +11,7 @@ import torch
 from checkpoints import LOGIT_ERRORS, assert_is_twin, make_pair, random_layer, some_tokens
 from kernels_py import QuantLinear, load_model
 from kernels_py._formats.weights import column_share, row_share
+from other_formats import KINDS as OTHER_KINDS
 from support import FP16, ROOT, assert_same, can_run, relative_error
 
 LAYOUTS = {
@@ -88,6 +89,8 @@ SPLIT = {
     "compressed": ("compressed_symmetric", "mistral", {}),
     "experts": ("gptq_v2", "mixtral", {}),
     "experts_apart": ("act_order", "qwen3_moe", {}),
+    "number_types": (OTHER_KINDS["mixed"], "qwen2", {}),
+    "fp8_experts": (OTHER_KINDS["fp8"], "qwen3_moe", {}),
 }
 PARTLY_SPLIT = {
     "one_dense": ("awq", "llama", {"group_size": lambda name: None if "0.self_attn.v" in name else 32})

@@ -7,10 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from checkpoints import CACHE, assert_same_tensors, read_tensors
+from checkpoints import CACHE, FOUR_BIT_FORMATS, assert_same_tensors, read_tensors
 from kernels_py import load_model
-from kernels_py._checkpoints.formats import WRITTEN_FORMATS
-from support import BF16, FP16, ROOT
+from support import BF16, FP16, ROOT, assert_same, relative_error
 
 VARIABLE = "AWQ_KERNELS_TEST_CHECKPOINTS"
 FOLDER = Path(os.environ.get(VARIABLE, ROOT.parent / "shared" / "checkpoints"))
@@ -56,7 +55,7 @@ def assert_gives_the_writers_logits(model, name):
         assert (errors <= TOLERANCES[model.dtype]).float().mean() >= (0.75 if "moe" in name else 1)
 
 
-@pytest.mark.parametrize("name", FOUR_BITS)
+@pytest.mark.parametrize("name", FOUR_BITS + OTHERS)
 def test_it_loads_and_saves_its_bits(tmp_path, device, name):
     model = load_model(FOLDER / name, device=device)
     assert_gives_the_writers_logits(model, name)
@@ -68,14 +67,14 @@ def test_it_loads_and_saves_its_bits(tmp_path, device, name):
     assert_same_tensors(read_tensors(tmp_path), original)
 
 
-@pytest.mark.parametrize("name", FOUR_BITS)
+@pytest.mark.parametrize("name", FOUR_BITS + OTHERS)
 @pytest.mark.usefixtures("patched")
 def test_from_pretrained_loads_it_too(device, name):
     kind = type(load_model(FOLDER / name, device="cpu"))
     assert_gives_the_writers_logits(kind.from_pretrained(FOLDER / name, device_map=device), name)
 
 
-@pytest.mark.parametrize("target", WRITTEN_FORMATS)
+@pytest.mark.parametrize("target", FOUR_BIT_FORMATS)
 @pytest.mark.parametrize("name", FOUR_BITS)
 def test_it_converts_into_each_format_that_can_hold_it(tmp_path, cli, device, name, target):
     status, _, error = cli("convert", FOLDER / name, tmp_path, "--format", target, "--device", device)
@@ -87,5 +86,45 @@ def test_it_converts_into_each_format_that_can_hold_it(tmp_path, cli, device, na
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_other_number_types_are_refused_from_the_config(refusal, name):
-    refusal(FOLDER / name, "not supported")
+def test_other_number_types_hold_in_float16(device, name):
+    assert_gives_the_writers_logits(load_model(FOLDER / name, device=device, dtype=FP16), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *(
+            (name, "int8")
+            for name in ("gm-3bit", "gm-8bit", "gm-mixed-4-8", "ct-w8a16", "ct-w8a8-int8", "gm-awq")
+        ),
+        *(
+            ("gm-3bit", "gptq_v2"),
+            ("gm-3bit", "awq"),
+            ("ct-w4a8", "compressed-tensors"),
+            ("ct-fp8-dynamic", "fp8"),
+        ),
+    ],
+)
+def test_a_format_with_room_for_its_numbers_keeps_them(tmp_path, cli, name, target):
+    status, output, error = cli("convert", FOLDER / name, tmp_path, "--format", target, "--device", "cpu")
+    assert (status, "second time" in output) == (0, False), error
+    for before, after in zip(*(matrices_of(each) for each in (FOLDER / name, tmp_path)), strict=True):
+        assert_same(after, before)
+
+
+@pytest.mark.parametrize(("target", "most"), [("int8", 0.01), ("awq", 0.12)])
+@pytest.mark.parametrize("name", ["ct-fp8-block", "ct-mxfp4a16", "ct-nvfp4a16", "modelopt-nvfp4"])
+def test_other_formats_round_again_and_say_so(tmp_path, cli, name, target, most):
+    status, output, error = cli("convert", FOLDER / name, tmp_path, "--format", target, "--device", "cpu")
+    assert (status, "second time" in output) == (0, True), error
+    assert not any(key.endswith("input_scale") for key in read_tensors(tmp_path))
+    for before, after in zip(*(matrices_of(each) for each in (FOLDER / name, tmp_path)), strict=True):
+        assert relative_error(after, before) < most
+
+
+@torch.no_grad()
+def matrices_of(folder):
+    model = load_model(folder, device="cpu", dtype=FP16)
+    layers = [module for name, module in model.named_modules() if name.endswith("_proj")]
+    assert layers
+    return [layer(torch.eye(layer.in_features, dtype=FP16)) for layer in layers]

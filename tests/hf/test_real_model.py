@@ -106,7 +106,7 @@ def test_autoawqs_checkpoint_agrees_with_its_dequantized_twin(device, dtype, cal
 
 
 @pytest.mark.parametrize(
-    "format_name", [name for name in WRITTEN_FORMATS if name != "gptq"]
+    "format_name", [name for name in WRITTEN_FORMATS if name not in ("gptq", "int8", "fp8")]
 )  # a zero point is 0
 def test_each_format_that_convert_writes(tmp_path, device, calibrated, dense_perplexity, format_name):
     model = load_model(converted(calibrated, tmp_path, format_name), device=device)
@@ -182,6 +182,14 @@ def test_compressed_tensors_own_checkpoint(tmp_path, smollm2, is_symmetric):
     assert_same_tensors(read_tensors(saved), read_tensors(folder))
     transformers.AutoTokenizer.from_pretrained(smollm2).save_pretrained(saved)
     assert_close("compressed-tensors", perplexity(ours, smollm2), read_by_compressed_tensors(saved))
+
+
+@pytest.mark.parametrize("format_name", ["int8", "fp8"])
+def test_compressed_tensors_reads_8_bits_as_we_do(tmp_path, smollm2, format_name):
+    pytest.importorskip("compressed_tensors")
+    folder = converted(smollm2, tmp_path, format_name)
+    ours = perplexity(load_model(folder, device="cpu", dtype=FP16), folder)
+    assert_close(format_name, ours, read_by_compressed_tensors(folder))
 
 
 def test_compressed_tensors_reads_what_is_converted(tmp_path, calibrated, dense_perplexity):

@@ -19,12 +19,6 @@ from kernels_py import load_model
 K_PROJ = "model.layers.1.self_attn.k_proj"
 
 
-def with_activations():
-    config = compressed()
-    config["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8}
-    return config
-
-
 CONFIGS = [
     ("awq", {"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes' is not supported"),
     ("awq", {"bits": 4}, "quant_method None is not supported"),
@@ -44,29 +38,34 @@ CONFIGS = [
     ("awq", gptq(), "but the config (gptq with"),
     ("awq", KINDS["exl2"], "the config calls for q_groups and"),
     ("gptq", awq("gemm"), "it has a tensor g_idx, which the config's awq format lacks"),
-    ("gptq", gptq(bits=8), "8-bit weights are not supported"),
+    ("gptq", gptq(bits=5), "5-bit weights are not supported"),
+    ("gptq", gptq(bits=8), "(gptq_8bit with K = 256, N = 128 and groups of 32) calls for int32 [64, 128]"),
+    ("awq", awq("gemm") | {"bits": 8}, "8-bit weights are not supported; this packing may have 4"),
     ("gptq", gptq(format="marlin"), "GPTQ format 'marlin' is not supported"),
     ("gptq", gptq(is_marlin_format=True), "GPTQ format 'marlin' is not supported"),
     ("gptq", gptq(format="gptq", checkpoint_format="gptq_v2"), "states two formats: gptq and gptq_v2"),
     ("gptq", gptq(rotation="hadamard"), "rotation setting is not supported"),
-    ("gptq", gptq(dynamic={".*k_proj": {"bits": 8}}), "8-bit weights, set for '.*k_proj', are not supported"),
+    ("gptq", gptq(dynamic={".*k_proj": {"bits": 6}}), "6-bit weights, set for '.*k_proj', are not supported"),
     (
         "gptq",
         gptq(dynamic={"-:.*k_proj": {}}),
         "k_proj: it is packed, but the quantization config leaves it out",
     ),
     ("gptq", gptq(dynamic={"(": {}}), "the invalid pattern '('"),
-    ("compressed", compressed(num_bits=8), "8-bit weights, set in group_0, are not supported"),
-    ("compressed", compressed(type="float"), "only integer weights by group or by channel"),
+    (
+        "compressed",
+        compressed(num_bits=6),
+        "6-bit int weights as pack-quantized, set in group_0, are not supported",
+    ),
+    ("compressed", compressed(type="float"), "4-bit float weights as pack-quantized"),
     ("compressed", compressed(symmetric=True), "it has a tensor weight_zero_point"),
     (
         "compressed",
         compressed(actorder="group"),
         "the config calls for weight_g_idx, which the checkpoint lacks",
     ),
-    ("compressed", compressed() | {"format": "float-quantized"}, "format 'float-quantized' is not supported"),
+    ("compressed", compressed() | {"format": "float-quantized"}, "4-bit int weights as float-quantized"),
     ("compressed", compressed() | {"transform_config": {"config_groups": {}}}, "with a transform_config"),
-    ("compressed", with_activations(), "quantized activations, set in group_0, are not supported"),
     ("compressed_symmetric", compressed(), "the config calls for weight_zero_point"),
 ]
 
@@ -140,7 +139,7 @@ def test_folders(tmp_path, refusal):
     pair = make_pair(tmp_path)
     refusal(pair.dense, "is not quantized")
     edit_config(pair.dense, quantization_config=awq("gemm"))
-    refusal(pair.dense, "the config says awq, but no layer has a qweight")
+    refusal(pair.dense, "the config says awq, but no layer has a packed qweight")
     refusal(tmp_path / "absent", "absent is not a folder")
     refusal(tmp_path, "has no config.json")
     torch.save(read_tensors(pair.packed), pair.packed / "pytorch_model.bin")

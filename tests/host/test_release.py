@@ -28,7 +28,7 @@ with pytest.MonkeyPatch.context() as importing:
 LINUX = "cp310-abi3-manylinux_2_28_x86_64"
 FROM_AMPERE = "sm_80.cubin sm_86.cubin sm_89.cubin sm_90a.cubin sm_100.cubin sm_120.cubin sm_120.ptx"
 FROM_TURING = f"sm_75.cubin {FROM_AMPERE}"
-EXTENSIONS = ["_awq_ext", "_awq_v2_ext", "_exl_ext", "_exlv2_ext", "_awq_ft_ext"]
+EXTENSIONS = ["_awq_ext", "_awq_v2_ext", "_exl_ext", "_exlv2_ext", "_awq_ft_ext", "_tiled_ext"]
 
 
 def write_wheel(folder, version, files=None, tags=LINUX):
@@ -154,9 +154,9 @@ def fake_command(folder, loaded, status):
     return folder
 
 
-def test_the_smoke_test_needs_success_and_all_five_extensions(tmp_path):
+def test_the_smoke_test_needs_success_and_every_extension(tmp_path):
     smoke.check(fake_command(tmp_path, EXTENSIONS, 0))
-    with pytest.raises(SystemExit, match=r"did not load _awq_ft_ext$"):
+    with pytest.raises(SystemExit, match=r"did not load _tiled_ext$"):
         smoke.check(fake_command(tmp_path, EXTENSIONS[:-1], 0))
     with pytest.raises(SystemExit, match="status 1"):
         smoke.check(fake_command(tmp_path, EXTENSIONS, 1))

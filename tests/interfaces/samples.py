@@ -17,7 +17,9 @@ import packers
 from checkpoints import gptq, write_tensors
 from kernels_py._checkpoints.formats import WRITTEN_FORMATS
 from kernels_py._cli import main
-from kernels_py._formats.registry import LAYOUTS
+from kernels_py._formats.numbers import Unpacked
+from kernels_py._formats.registry import LAYOUTS, TILED_LAYOUTS
+from number_types import BLOCKS, every_code
 from support import ROOT
 
 DATA = ROOT / "tests/data"
@@ -25,7 +27,7 @@ GROUP = 32
 LAYER_K, LAYER_N = 128, 32
 LAYERS = [*LAYOUTS, "gptq-act-order"]
 # `convert` writes no zero point of 0 into gptq.
-CHECKPOINTS = [name for name in WRITTEN_FORMATS if name != "gptq"]
+CHECKPOINTS = [name for name in WRITTEN_FORMATS if name not in ("gptq", "fp8")]
 CHECKPOINTS += ["gptq-symmetric", "compressed-tensors-symmetric-sharded", "saved-act-order"]
 
 CONFIG = {
@@ -111,20 +113,31 @@ def exl2_matrix():
     return tensors, stored[order.argsort()].half()
 
 
+def tiled_matrix(sample):
+    """Its tensors, and W."""
+    matrix = every_code(sample, LAYER_K, LAYER_N, GROUP)
+    return TILED_LAYOUTS[sample].encode(Unpacked(*matrix)), matrix.dense(sample, GROUP).half()
+
+
 def layer_values(sample):
     """W and the bias."""
+    if sample in TILED_LAYOUTS:
+        return tiled_matrix(sample)[1], dense_values("bias", LAYER_N)
     weights = exl2_matrix()[1] if sample == "exl2" else Matrix.of(sample, "", LAYER_K, LAYER_N).weights()
     return weights, dense_values("bias", LAYER_N)
 
 
 def blank_layer(sample):
-    return kernels_py.QuantLinear(LAYER_K, LAYER_N, layout=sample.partition("-")[0], group_size=GROUP)
+    return kernels_py.QuantLinear(
+        LAYER_K, LAYER_N, layout=sample.partition("-")[0], group_size=BLOCKS.get(sample, GROUP)
+    )
 
 
 def write_layer(sample, path):
     weights, bias = layer_values(sample)
-    if sample in ("exl2", "gptq-act-order"):  # no rounding leads to these
+    if sample in ("exl2", "gptq-act-order", *TILED_LAYOUTS):  # no rounding leads to these
         tensors = exl2_matrix()[0] if sample == "exl2" else Matrix.of(sample, "", LAYER_K, LAYER_N).as_gptq()
+        tensors = tiled_matrix(sample)[0] if sample in TILED_LAYOUTS else tensors
         layer = blank_layer(sample)
         layer.load_state_dict(tensors | {"bias": bias})
     else:

@@ -35,6 +35,14 @@ Layout read_layout(int k, int n, int group_size) {
   if constexpr (requires { typename Layout::Chunk; }) {
     return {codes,      second,    reinterpret_cast<const typename Layout::Chunk*>(third), k, n,
             read_int(), read_int()};
+  } else if constexpr (Layout::kTraits.scales.has_column_scales) {
+    return {reinterpret_cast<decltype(Layout::codes)>(codes),
+            second,
+            reinterpret_cast<const float*>(third),
+            k,
+            n,
+            group_size,
+            read_int()};
   } else if constexpr (requires { &Layout::of; }) {
     return Layout::of(codes, second, third, k, n, group_size);
   } else {
@@ -92,6 +100,8 @@ void decode_columns_from(const Layout& w, int group_size, int left, Dense& dense
   const auto tile = std::make_unique<Tile>();
   std::vector<uint4> cursor_memory(Layout::kTraits.packing.cursor_bytes_per_column * kWarps * kWarpColumns /
                                    16);
+  float factor = 1;
+  if constexpr (requires { Tile::kColumnFactor; }) factor = Tile::kColumnFactor;
   int column_of[8][kFragments];
   host_cuda::run_block([&] {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, stages = ceil_div(w.k, kStageDepth);
@@ -122,7 +132,7 @@ void decode_columns_from(const Layout& w, int group_size, int left, Dense& dense
             const uint32_t pair = operands.at(fragment, lower);
             dense.set(top + step / 2 * kChunkDepth + row,
                       left + warp * kWarpColumns + column_of[lane / 4][fragment],
-                      (half ? P::high(pair) : P::low(pair)) * scales.fragment[fragment]);
+                      (half ? P::high(pair) : P::low(pair)) * scales.fragment[fragment] * factor);
           }
         });
       });

@@ -9,9 +9,13 @@ import pytest
 import torch
 
 import packers
+from calls import assert_rounded_once
 from host_program import needs_compiler
 from kernels_py import QuantLinear, pack
 from kernels_py._build.manifest import FOLDER, LAYOUTS
+from kernels_py._formats.numbers import Unpacked
+from kernels_py._formats.registry import INT4_LAYOUTS, TILED_LAYOUTS
+from number_types import BLOCKS, every_code, random_matrix
 from support import BF16, FP16, ROOT
 
 pytestmark = needs_compiler
@@ -57,7 +61,7 @@ def decoded(program, k, group_size, scale_dtype, tensors, *more):
 
 @pytest.mark.parametrize("scale_dtype", [FP16, BF16], ids=str)
 @pytest.mark.parametrize(("k", "group_size"), [(320, 32), (256, 128)])
-@pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "exl2"])
+@pytest.mark.parametrize("name", INT4_LAYOUTS)
 def test_four_bit_layouts(program_of, name, k, group_size, scale_dtype):
     codes, zeros = torch.randint(16, (k, N)), torch.randint(16, (k // group_size, N))
     # So few bits that an offset, which is a zero point times a scale, is exact.
@@ -84,3 +88,27 @@ def test_exl2_of_every_width(program_of):
         program_of("exl2"), k, 128, FP16, tensors, len(layer.q_weight), len(groups)
     ):
         assert weights.equal(expected.to(dtype).float()), (decoder, dtype)
+
+
+@pytest.mark.parametrize("make", [every_code, random_matrix])
+@pytest.mark.parametrize("name", TILED_LAYOUTS)
+def test_tiled_layouts(program_of, name, make):
+    k, group_size = 352, 64
+    matrix = make(name, k, N, group_size)
+    held, expected = TILED_LAYOUTS[name].encode(Unpacked(*matrix)), matrix.dense(name, group_size)
+    tensors, relative = (
+        [held[key] for key in ("qweight", "scales", "column_scales")],
+        expected / held["column_scales"],
+    )
+    size = k if name in BLOCKS else group_size
+    for decoder, dtype, weights in decoded(program_of(name), k, size, FP16, tensors, len(held["scales"])):
+        # Only the reader applies the columns' scales. The main loops leave them to the epilogue.
+        wanted = expected if decoder == "reader" else relative if name in BLOCKS else relative.to(dtype)
+        if (name, make, dtype) == (
+            "int8",
+            random_matrix,
+            BF16,
+        ):  # the scale's tail times a code is rounded too
+            assert_rounded_once(weights.to(dtype), relative, 2.0**-16 * relative.abs())
+        else:
+            assert weights.equal(wanted.float()), (decoder, dtype)

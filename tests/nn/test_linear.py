@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import kinds
+import linears
 from kernels_py import QuantLinear, force_main_loop
 from linears import (
     GROUP_SIZE,
@@ -231,7 +232,7 @@ def test_a_move_that_changes_nothing_keeps_the_buffers(kind):
     assert all(buffer is buffers[name] for name, buffer in linear.named_buffers())
 
 
-@each_kind
+@kinds.each_kind({name: kind for name, kind in linears.KINDS.items() if name not in kinds.TILED})
 def test_bf16_scales_load_unrounded_and_need_bf16_input(kind):
     layer = kind(K, N, GROUP_SIZE, "cpu", BF16)
     state = {name: t * 2**-20 if t.dtype == BF16 else t for name, t in checkpoint_of(layer).items()}
@@ -290,7 +291,11 @@ def test_compiles_as_one_graph_forwards_and_backwards(device, kind):
         ((128, 12), {}, "out_features: expected a positive multiple of 8, got 12"),
         ((0, 8), {}, "in_features: expected a positive number, got 0"),
         ((576, 192), {}, "group_size: expected -1 or a divisor of K = 576, got 128"),
-        ((128, 8), {"layout": "marlin"}, "expected one of gemm, gemv, gemv_fast, gptq, exl2, got 'marlin'"),
+        (
+            (128, 8),
+            {"layout": "marlin"},
+            "gemv_fast, gptq, exl2, int8, int3, int2, fp8, mxfp4, nvfp4, got 'marlin'",
+        ),
         ((100, 8), {"layout": "gemv"}, "in_features: expected a positive multiple of 8, got 100"),
         ((96, 8), {"layout": "gemv_fast"}, "in_features: expected a positive multiple of 64, got 96"),
         ((192, 8), {"layout": "gemv_fast", "group_size": 96}, "expected 32, 64 or at least 128, got 96"),

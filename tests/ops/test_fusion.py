@@ -37,7 +37,7 @@ def assert_fuses(linear, layer, x):
 @each_route
 @each_dtype
 @kinds.each_layer(
-    (linears.KINDS, [(1152, 288, 128)]),
+    (linears.KINDS | kinds.TILED, [(1152, 288, 128)]),
     (kinds.only("gemm"), [(576, 4104, 32)]),  # more than the BLAS takes at a time
     (kinds.only("gemv", "decode"), [(256, 37, 128), (256, 34, 128), (256, 36, 128)]),
 )

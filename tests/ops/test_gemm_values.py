@@ -5,7 +5,7 @@ import torch
 
 import packers
 from kernels_py import pack
-from kinds import IRREGULAR, KINDS, LAYOUTS, ONE_WIDTH, PIPELINES, each_kind, each_layer, only
+from kinds import IRREGULAR, KINDS, LAYOUTS, ONE_WIDTH, PIPELINES, TILED, each_kind, each_layer, only
 from support import (
     BF16,
     ERROR_LIMITS,
@@ -47,6 +47,8 @@ LAYERS = [
 @each_dtype
 @each_layer(
     (LAYOUTS, LAYERS),
+    (only("int8"), [(960, 64, 96), (1000, 288, 1000), (77, 64, 77), (35, 24, 5), (320, 64, 128)]),
+    (only("int3", "fp8", "mxfp4", "nvfp4"), [(160, 96, 32), (48, 40, 16)]),
     (KINDS, [(576, 192, 64), (768, 72, 128)]),
     (only("act-order", "uneven", "gptq-v2"), [(320, 64, 128), (200, 32, 64), (96, 40, 16), (960, 64, 96)]),
 )
@@ -80,7 +82,7 @@ def test_identity_reproduces_the_dequantized_weights(route, dtypes, make):
 
 @each_route
 @each_dtype
-@each_kind(LAYOUTS)
+@each_kind(LAYOUTS | TILED)
 @pytest.mark.parametrize(
     ("m", "k", "n", "group_size"),
     [

@@ -3,7 +3,7 @@ import torch
 
 from kernels_py import force_main_loop
 from kernels_py._runtime.plans import Override, Problem
-from kinds import LAYOUTS, ONE_WIDTH, each_kind, each_layer, only
+from kinds import LAYOUTS, ONE_WIDTH, TILED, each_kind, each_layer, only
 from support import (
     FP16,
     assert_same,
@@ -32,6 +32,8 @@ def failing_plans(layer, x, override):
 @each_layer(
     (LAYOUTS, [(4352, 416, 128), (1088, 288, 64), (1216, 160, 32), (1344, 96, 96)]),
     (LAYOUTS, [(4608, 96, 256), (704, 96, 704)]),
+    (TILED, [(2336, 416, 128)]),
+    (only("int8", "fp8"), [(1216, 160, 32), (704, 96, 704)]),
     (only("gemm", "gemv", "gptq", "exl2"), [(1056, 160, 32)]),  # ends a quarter into a stage
     (only("gemv", "decode"), [(1152, 37, 128), (1152, 36, 128)]),
     (only("gptq", "exl2"), [(1184, 96, 128)]),  # a short last group
@@ -60,7 +62,10 @@ def test_every_tile_and_split_at_one_exl2_width(route, make):
 
 
 @each_gpu_route
-@each_layer((LAYOUTS, [(384, 4384, 64), (384, 4384, 128), (2304, 4384, 128)]))
+@each_layer(
+    (LAYOUTS, [(384, 4384, 64), (384, 4384, 128), (2304, 4384, 128)]),
+    (only("int8", "mxfp4"), [(384, 4384, 128)]),
+)
 def test_more_tiles_than_the_gpu_holds(route, make):
     layer = make("cuda", exact=True)
     with route.taken_by(layer, FP16):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from kernels_py._build.manifest import LAYOUTS
 from kernels_py._runtime.tuning import table
 from kernels_py._runtime.tuning.table import Layer, Row, Target
 from kernels_py._tools.tune.saving import save
@@ -100,7 +101,7 @@ def test_restyled_times_and_added_columns_survive_a_rewrite(path):
         (",4224,", ",4.224,", 3, "k: expected a whole number from 1 up, in plain digits, got '4.224'"),
         (",4224,", ",4.000,", 3, "k: expected a whole number"),
         (",16,", ",0,", 2, "m: expected a whole number from 1 up"),
-        (",exl2,", ",exl3,", 3, "layout: expected gemm or gemv or gemv_fast or gptq or exl2, got 'exl3'"),
+        (",exl2,", ",exl3,", 3, f"layout: expected {' or '.join(LAYOUTS)}, got 'exl3'"),
         (",exl2,bfloat16,", ",exl2,", 3, "scale_dtype: expected float16 or bfloat16, got '5'"),
         ("Another GPU 24GB", "", 4, "gpu: expected a value"),
         (",8.25", ",8,25", 2, "'25' is in a column that has no name"),

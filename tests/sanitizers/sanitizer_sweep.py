@@ -1,13 +1,15 @@
-"""One layout's kernels on small ragged problems; test_sanitizer.py runs this under compute-sanitizer."""
+"""Some layouts' kernels on small ragged problems; test_sanitizer.py runs this under compute-sanitizer."""
 
 import contextlib
 import sys
 
 import torch
 
+from calls import skewed_ids
 from kernels_py._ops.matmul import awq_gemm
-from kinds import KINDS
-from support import DTYPES, dequantize, every_gpu_path, every_plan
+from kinds import KINDS, TILED
+from matmul_calls import TiledExperts, TiledGrouped
+from support import BF16, DTYPES, FP16, dequantize, every_gpu_path, every_plan
 
 # Kind, M, K, N, group size, and the splits to run. Every layout has a case that laps the ring of stages,
 # one that ends inside a stage, one with a ragged N, and one in which a block walks over several tiles.
@@ -39,6 +41,12 @@ CASES = [
     ("exl2-2bit", 3, 96, 40, 64, (1,)),
     ("exl2-3bit", 5, 160, 32, 32, (2,)),
     ("exl2-5bit", 2120, 128, 32, 128, (1,)),
+    # The tiled layouts copy in one way, but for their two forms of scales.
+    *((name, 35, 1184, 160, 128, (1, 3)) for name in ("int8", "nvfp4")),
+    ("int8", 3, 77, 40, 77, (1,)),
+    ("int8", 2120, 128, 32, 32, (1,)),
+    ("nvfp4", 5, 48, 72, 16, (1,)),
+    *((name, 131, 160, 96, 64, (1,)) for name in TILED),
 ]
 
 
@@ -56,9 +64,10 @@ def without_cublas():
 
 def sweep(layout, streams=True):
     calls, kernels = 0, set()
+    dtypes = [pair for pair in DTYPES.values() if layout not in TILED or pair[1] == FP16]
     for number, case in enumerate(case for case in CASES if KINDS[case[0]].layout == layout):
         name, m, k, n, group_size, splits = case
-        for turn, (dtype, scale_dtype) in enumerate(DTYPES.values()):
+        for turn, (dtype, scale_dtype) in enumerate(dtypes):
             layer = KINDS[name](k, n, group_size, "cpu", scale_dtype, exact=True)
             x = layer.small_integers(m, dtype)
             expected, x = layer.expected(x), x.cuda()
@@ -72,11 +81,11 @@ def sweep(layout, streams=True):
                         continue
                     # No address depends on the dtypes, so they take turns, but every kernel runs.
                     kernel = *plan[:4], plan.partials > 1, plan.streaming_blocks > 0, dtype, scale_dtype
-                    if plan.splits in splits and (turn == number % len(DTYPES) or kernel not in kernels):
+                    if plan.splits in splits and (turn == number % len(dtypes) or kernel not in kernels):
                         assert torch.equal(matmul(x).cpu(), expected), (case, plan)
                         kernels.add(kernel)
                         calls += 1
-    print(f"{calls + sweep_fusion(layout, streams)} matmuls matched")
+    print(f"{calls + sweep_fusion(layout, streams) + sweep_experts(layout)} matmuls matched")
 
 
 def sweep_fusion(layout, streams):
@@ -97,6 +106,25 @@ def sweep_fusion(layout, streams):
     return calls
 
 
+def sweep_experts(layout):
+    """sanitizer_decoder_sweep.py has the gemm layout's, with hostile routing."""
+    if layout not in TILED:
+        return 0
+    experts, kernels = TiledExperts(TILED[layout], 3, 160, 96, 64, "cpu", exact=True), set()
+    experts.first.device = torch.device("cuda")
+    for dtype in FP16, BF16:
+        call = TiledGrouped(experts, skewed_ids(40, 2, 3), dtype)
+        expected = call.exact_gemm(**call.arguments)[0].to(dtype)
+        arguments = [each.cuda() if torch.is_tensor(each) else each for each in call.arguments.values()]
+        for override in every_gpu_path(experts, dtype):
+            for plan in every_plan(experts, 80, dtype, override):
+                if (kernel := (*plan[:4], plan.partials > 1, dtype)) not in kernels:
+                    assert torch.equal(call.function(*arguments).cpu().flatten(0, 1), expected), plan
+                    kernels.add(kernel)
+    return len(kernels)
+
+
 if __name__ == "__main__":
     with without_cublas() if "--without-cublas" in sys.argv else contextlib.nullcontext():
-        sweep(sys.argv[1], "--without-stream-k" not in sys.argv)
+        for name in sys.argv[1].split("+"):
+            sweep(name, "--without-stream-k" not in sys.argv)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernels_py._runtime.native import extensions, installed_architectures
-from kinds import LAYOUTS
+from kinds import LAYOUTS, TILED
 from machine_code import cuobjdump
 from sanitizers import sanitizer_decoder_sweep, sanitizer_sweep
 from support import ROOT, skip_unless_it_can_run
@@ -26,6 +26,7 @@ SUMMARIES = {
 }
 # Starting under the sanitizer takes longer than the small parts do, so those share a process.
 DECODER_PARTS = ["attention", "steps", "copies+elementwise+routing+helpers", "grouped"]
+TILED_PARTS = ["int8+int3+mxfp4", "nvfp4+int2+fp8"]
 each_tool = pytest.mark.parametrize("tool", SUMMARIES)
 
 
@@ -52,13 +53,13 @@ def output_of_clean_run(tool, sweep, *arguments):
 
 
 @each_tool
-@pytest.mark.parametrize("layout", [kind.layout for kind in LAYOUTS.values()])
+@pytest.mark.parametrize("layout", [*(kind.layout for kind in LAYOUTS.values()), *TILED_PARTS])
 def test_matmul_sweep_is_clean(layout, tool):
     skip_unless_it_can_run(layout)
     # Stream-K polls flags that nobody has written yet, by design.
     options = ["--without-cublas"] * (tool != "memcheck") + ["--without-stream-k"] * (tool == "initcheck")
     output = output_of_clean_run(tool, "sanitizer_sweep.py", layout, *options)
-    assert re.search(r"[1-9]\d* matmuls matched", output)
+    assert len(re.findall(r"[1-9]\d* matmuls matched", output)) == len(layout.split("+"))
 
 
 @each_tool
@@ -72,7 +73,7 @@ def test_the_sweeps_launch_every_kernel():
     if torch.cuda.get_device_capability() != (9, 0) or "sm_90a" not in installed_architectures():
         pytest.skip("only Hopper runs every main loop")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for kind in LAYOUTS.values():
+        for kind in (LAYOUTS | TILED).values():
             sanitizer_sweep.sweep(kind.layout)
         sanitizer_decoder_sweep.main("+".join(DECODER_PARTS).split("+"))
     listings = "".join(cuobjdump(extension.require(), "-res-usage") for extension in extensions.values())

@@ -85,8 +85,13 @@ def test_a_quantization_config_in_a_file_of_its_own_is_read(folder, tmp_path, fi
     assert {(job.layout, job.group_size) for job in jobs} == {("gptq", 32)}
 
 
+def test_a_model_of_another_number_type_is_tuned_in_its_layout(folder):
+    jobs, _ = work_of("--model", folder(LLAMA, quantization_config=gptq(bits=8)))
+    assert {(job.layout, job.bits) for job in jobs} == {("int8", 8)}
+
+
 def test_a_model_of_another_method_is_tuned_in_the_layouts_given(folder):
-    model = folder(LLAMA, quantization_config={"quant_method": "fp8"})
+    model = folder(LLAMA, quantization_config={"quant_method": "hqq"})
     assert work_of("--model", model, "--layouts", "gemm") == work_of("--model", folder(LLAMA))
 
 
@@ -153,10 +158,10 @@ def test_bad_options_get_one_line_and_write_nothing(cli, table_path, options, me
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 8}}, "8-bit weights are not"),
+        (LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 5}}, "5-bit weights are not"),
         (LLAMA | {"quantization_config": gptq(checkpoint_format="marlin")}, "'marlin' is not supported"),
         (LLAMA | {"quantization_config": gptq(group_size=0)}, "expected -1 or a positive group_size"),
-        (LLAMA | {"quantization_config": {"quant_method": "fp8"}}, "give --layouts"),
+        (LLAMA | {"quantization_config": {"quant_method": "hqq"}}, "give --layouts"),
         (LLAMA | {"hidden_size": "wide"}, "hidden_size"),
         ({"model_type": "vit"}, "vit is not a causal language model; give --shapes"),
         ({}, "model_type"),

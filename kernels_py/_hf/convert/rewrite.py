@@ -1,4 +1,4 @@
-"""Rewrites a checkpoint in a 4-bit format, one shard at a time."""
+"""Rewrites a checkpoint in another format, one shard at a time."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,9 @@ from kernels_py._checkpoints.configs import Contents, write_config
 from kernels_py._checkpoints.formats import FORMATS
 from kernels_py._checkpoints.output import writing
 from kernels_py._checkpoints.scheme import CONFIG_KEYS
-from kernels_py._hf.convert.recipes import Recipe, repacking, rounding
+from kernels_py._formats.registry import LAYOUTS
+from kernels_py._hf.convert.recipes import Recipe, holds_its_numbers, repacking
+from kernels_py._hf.convert.rounding import rounding, rounding_again
 from kernels_py._hf.modules.packed import dequantize
 from kernels_py._hf.survey.skeleton import build_skeleton
 from kernels_py._hf.survey.survey import NUMBER, Survey, survey
@@ -22,6 +24,8 @@ from kernels_py._hf.survey.survey import NUMBER, Survey, survey
 
 class Report(NamedTuple):
     packed: int
+    rounded_again: int  # of those
+    bits: int
     group_sizes: list[int]
     left_dense: dict[str, str]  # name to reason
     left_out: list[str]  # files
@@ -41,10 +45,12 @@ def rewrite(
         raise ValueError(f"{folder} lies within the input, which is never written to")
     model = build_skeleton(checkpoint, trust_remote_code)
     found = survey(model, checkpoint)
+    again: dict[str, Recipe] = {}
     if checkpoint.scheme is None:
         recipes, refused = rounding(model, checkpoint, found, format_name, group_size)
     else:
-        recipes, refused = repacking(checkpoint, found, format_name), {}
+        exact, again = _from_packed_layers(checkpoint, found, format_name, group_size)
+        recipes, refused = exact | again, {}
     dequantized = {key: layer for layer in found.dequantized.values() for key in layer.keys()}  # noqa: SIM118
     refused |= {
         layer.name: "few readers take it packed, so it is dequantized" for layer in dequantized.values()
@@ -70,6 +76,7 @@ def rewrite(
     for key, entry in shards.entries.items():
         keys_of_file[entry.file].append(key)
     layer_of_key = {key: name for name, recipe in recipes.items() for key in recipe.keys}
+    dropped = set(found.activation_ranges)  # the new config quantizes no activations
     total = sum(entry.nbytes for entry in shards.entries.values())
 
     def add(key: str, tensor: Tensor) -> None:
@@ -87,20 +94,44 @@ def rewrite(
                         weight = dequantize(layer, layer.fetch(shards), checkpoint.natural_dtype())
                         add(f"{layer.name}.weight", weight)
                 elif (name := layer_of_key.get(key)) is None:
-                    add(key, shards.read(key))
+                    if key not in dropped:
+                        add(key, shards.read(key))
                 elif key == recipes[name].keys[0]:  # its other tensors may lie in other shards
-                    for part, tensor in _stored_form(recipes[name], format_name, contents, device).items():
+                    for part, tensor in _stored_form(recipes[name], contents, device).items():
                         add(f"{name}.{part}", tensor)
                 progress.update(shards.entries[key].nbytes)
             output.write_shard()
         left_out = output.copy_companions(checkpoint.folder, shards.files)
-    return Report(len(recipes), sizes, refused, left_out, contents.is_symmetric, output.nbytes)
+    return Report(
+        len(recipes),
+        len(again),
+        LAYOUTS[FORMATS[format_name].layout].widths[0],
+        sizes,
+        refused,
+        left_out,
+        contents.is_symmetric,
+        output.nbytes,
+    )
 
 
-def _stored_form(
-    recipe: Recipe, format_name: str, contents: Contents, device: torch.device
-) -> dict[str, Tensor]:
-    tensors = FORMATS[format_name].write(recipe.make(device))
+def _from_packed_layers(
+    checkpoint: Checkpoint, found: Survey, format_name: str, group_size: int | None
+) -> tuple[dict[str, Recipe], dict[str, Recipe]]:
+    """The layers that keep their values, and those that are rounded again."""
+    for path in found.stacks:
+        raise ValueError(f"{path} holds its experts as one tensor, which {format_name} cannot")
+    if found.activation_scales and not LAYOUTS[FORMATS[format_name].layout].awq_format:
+        raise ValueError(f"{next(iter(found.activation_scales))} has activation scales, which only AWQ holds")
+    exact = repacking(
+        checkpoint, [each for each in found.layers() if holds_its_numbers(format_name, each)], format_name
+    )
+    others = [layer for layer in found.layers() if layer.name not in exact]
+    size = group_size or next((recipe.group_size for recipe in exact.values()), None)
+    return exact, rounding_again(checkpoint, others, format_name, size, bool(found.experts)) if others else {}
+
+
+def _stored_form(recipe: Recipe, contents: Contents, device: torch.device) -> dict[str, Tensor]:
+    tensors = recipe.make(device)
     tensors.pop("weight_g_idx", None)
     if contents.is_symmetric:
         tensors.pop("weight_zero_point", None)

@@ -14,6 +14,7 @@ from kernels_py._hf.modules.experts import PackedExperts
 from kernels_py._hf.modules.joined import Siblings, share_within
 from kernels_py._hf.modules.linear import Concatenated, PackedLinear
 from kernels_py._hf.modules.packed import LayerCodec, PackedModule, dequantize, give
+from kernels_py._hf.modules.stacked_experts import StackedExperts
 from kernels_py._hf.survey.names import PARTS
 from kernels_py._hf.survey.siblings import SIBLINGS
 from kernels_py._hf.survey.survey import NUMBER, Survey, name_among_experts
@@ -33,6 +34,8 @@ def prepare(model: Any, found: Survey, dtype: torch.dtype, process_group: Proces
             if codec.split:
                 sharding.expect_shares(codec.stored, codec.split)
         model.set_submodule(path, experts)
+    for path, stacks in found.stacks.items():
+        model.set_submodule(path, StackedExperts(stacks, model.get_submodule(path), dtype))
     if process_group:
         sharding.split_vocabulary(model, found, process_group)
     for path, length in found.activation_scales.items():
@@ -87,6 +90,7 @@ def _hide_own_tensors(model: Any, found: Survey) -> None:
     """Or transformers would report those that `fill` reads. It tries each pattern on each key: keep few."""
     stored = [key for layer in (*found.layers(), *found.dequantized.values()) for key in layer.keys()]  # noqa: SIM118
     stored += [f"{layer.name}.weight" for _, layer in found.dense_projections()]
+    stored += found.activation_ranges
     alike = {NUMBER.sub("0", key) for key in stored}
     keys = alike | {found.names.key_of(key)[0] for key in alike}
     patterns = {r"\d+".join(map(re.escape, NUMBER.split(key))) + "$" for key in keys}
@@ -113,4 +117,4 @@ def fill(model: Any, found: Survey, shards: Shards, dtype: torch.dtype) -> None:
         if isinstance(module, PackedModule) and not module.is_filled:
             members = module.siblings.members if isinstance(module, PackedLinear) else [module]
             codecs = [codec for member in members for codec in member.codecs.values()]
-            give(module.holder, {each: each.stored.fetch(shards) for each in codecs}, module.activation_dtype)
+            give(module, {each: each.stored.fetch(shards) for each in codecs})

@@ -30,7 +30,7 @@ def load_model(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """Loads an AWQ, GPTQ, compressed-tensors or EXL2 checkpoint from a folder or the Hugging Face hub.
+    """Loads a quantized checkpoint from a folder or the Hugging Face hub.
 
     `device` defaults to the GPU if there is one, and `dtype` to that of the checkpoint's dense weights.
     `device_map` is transformers'. With `tensor_parallel`, each rank of the default process group, or of the

@@ -11,12 +11,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils.hub import cached_file
 
+from kernels_py._checkpoints.checkpoint import names_of_codes
 from kernels_py._checkpoints.documents import expect_within_limits, too_deep
 from kernels_py._checkpoints.formats import CODE_NAMES
 from kernels_py._checkpoints.scheme import METHODS, SIDE_FILES, find_scheme
 from kernels_py._checkpoints.shards import Shards, find_files
 from kernels_py._hf.load.adapters import expect_whole_adapter
-from kernels_py._hf.load.quantizer import PackedConfig, PackedQuantizer, displaced
+from kernels_py._hf.load.quantizer import PackedConfig, PackedQuantizer, asked_for, displaced
 
 _DOWNLOAD_OPTIONS = (
     "cache_dir",
@@ -82,7 +83,7 @@ def _get_config_dict(original: Any, pretrained_model_name_or_path: Any, **kwargs
 def _is_dense(folder: Path) -> bool:
     """A side file may be left from an earlier checkpoint. The hub's weights may not have come yet."""
     try:
-        return CODE_NAMES.isdisjoint(key.rpartition(".")[2] for key in Shards(find_files(folder)).entries)
+        return not names_of_codes(Shards(find_files(folder)))
     except FileNotFoundError:
         return False
 
@@ -99,7 +100,11 @@ def _folder_of_side_files(name: Any, options: dict[str, Any]) -> Path | None:
 
 def _from_pretrained(original: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
     """Raises where transformers would only log that it left out weights."""
-    model, report = original(*args, output_loading_info=True, **kwargs)
+    previous = asked_for.set(getattr(kwargs.get("quantization_config"), "quant_method", None))
+    try:
+        model, report = original(*args, output_loading_info=True, **kwargs)
+    finally:
+        asked_for.reset(previous)
     quantizer, unexpected = getattr(model, "hf_quantizer", None), report["unexpected_keys"]
     if quantizer is None and (packed := [key for key in unexpected if key.rpartition(".")[2] in CODE_NAMES]):
         raise ValueError(

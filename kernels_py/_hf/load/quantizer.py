@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ from kernels_py._runtime.native import extension_of_layout
 
 METHOD = "awq_kernels"
 displaced: dict[str, Any] = {}  # transformers' own config classes, by method
+# Within a from_pretrained that was given one of those, such as Mxfp4Config(dequantize=True): its method.
+asked_for: ContextVar[object] = ContextVar("asked_for", default=None)
 
 
 class Request(NamedTuple):
@@ -53,6 +56,8 @@ class PackedConfig(QuantizationConfigMixin):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if (method := config_dict.get("quant_method")) in ("fp8", "mxfp4") and method == asked_for.get():
+            return displaced[method].from_dict(config_dict, *args, **kwargs)
         try:
             return cls(read_scheme(config_dict).config)
         except UnsupportedError:
@@ -84,7 +89,7 @@ class PackedQuantizer(HfQuantizer):
         if dtype not in FLOAT_DTYPES:
             if dtype is not None:
                 warnings.warn(
-                    f"4-bit layers run in 16 bits: using float16, not {name_of(dtype)}", stacklevel=2
+                    f"packed layers run in 16 bits: using float16, not {name_of(dtype)}", stacklevel=2
                 )
             dtype = torch.float16
         self._dtype = dtype
@@ -95,6 +100,11 @@ class PackedQuantizer(HfQuantizer):
         if request is None:
             checkpoint = self._checkpoint_of(kwargs["checkpoint_files"])
             request = Request(checkpoint, survey(model, checkpoint, allows_other_head=True), None, None)
+            for layer in request.found.dequantized.values():
+                if "weight" in layer.entries and layer.entries["weight"].shape[1] != layer.features.k:
+                    raise ValueError(
+                        f"transformers would take {layer.name}'s codes for its weight; use load_model"
+                    )
         self._pending, self._is_split = request, request.process_group is not None
         self.validate_environment(device_map={"": request.device} if request.device else kwargs["device_map"])
         assembly.prepare(model, request.found, self._dtype, request.process_group)
@@ -117,7 +127,13 @@ class PackedQuantizer(HfQuantizer):
             key: "cuda" if isinstance(to, int) else str(to).partition(":")[0]
             for key, to in device_map.items()
         }
-        for path in *found.linears, *found.experts, *found.dequantized, *found.tied_to_dequantized:
+        for path in (
+            *found.linears,
+            *found.experts,
+            *found.stacks,
+            *found.dequantized,
+            *found.tied_to_dequantized,
+        ):
             parts = path.split(".")
             parents = (".".join(parts[:count]) for count in range(len(parts), -1, -1))
             kind = next((kinds[parent] for parent in parents if parent in kinds), None)
@@ -125,8 +141,8 @@ class PackedQuantizer(HfQuantizer):
                 raise ValueError(
                     f"the device map offloads {path} to the {kind}, but packed layers cannot be offloaded"
                 )
-        if "cuda" in kinds.values() and (layer := next(found.layers(), None)):
-            extension_of_layout[layer.layout].require()
+        for layout in {layer.layout for layer in found.layers()} if "cuda" in kinds.values() else ():
+            extension_of_layout[layout].require()
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         """An empty packed module weighs what it will hold, so that a device map can be worked out."""

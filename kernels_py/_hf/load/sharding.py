@@ -21,6 +21,8 @@ def plan_splits(model: Any, found: Survey, process_group: ProcessGroup) -> dict[
     """By path. A block is split only if all that the plan splits in it are packed layers."""
     for path, _ in found.dense_projections():
         raise ValueError(f"cannot split experts of which some, such as {path}, are not packed")
+    for path in found.stacks:
+        raise ValueError(f"cannot split experts that are packed as one tensor, as {path} are")
     styles: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for pattern, style in (model.tp_plan or {}).items():
         block, _, child = pattern.rpartition(".")

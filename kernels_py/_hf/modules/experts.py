@@ -1,7 +1,7 @@
 """An MoE layer's packed experts, in place of transformers' two 3-D parameters."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,39 +9,15 @@ from torch import Tensor, nn
 
 from kernels_py._base.gradients import needs_gradient
 from kernels_py._checkpoints.layer import StoredLayer, blaming
-from kernels_py._formats.registry import LAYOUTS
-from kernels_py._formats.weights import Weights, has_equal_runs, in_layout, join_columns, take_columns
+from kernels_py._formats.weights import Weights, in_layout, join_columns, take_columns
 from kernels_py._hf.modules.blocks import gated, is_silu
 from kernels_py._hf.modules.packed import InnerLinear, LayerCodec, PackedModule, Split
+from kernels_py._hf.modules.stack import Stack, layout_in_a_stack
 from kernels_py._hf.survey.names import DOWN, roles_of
 from kernels_py._hf.survey.survey import DenseProjection, name_among_experts
 from kernels_py._nn.collectives import ProcessGroup
-from kernels_py._ops.grouped import BLOCK_SIZE, awq_grouped_gemm
+from kernels_py._ops.grouped import BLOCK_SIZE
 from kernels_py._ops.routing import MAX_EXPERTS, blank_routing, moe_align
-
-
-class _Stack(InnerLinear):
-    """A matrix of each expert, in the GEMM layout with a leading axis."""
-
-    @classmethod
-    def of(cls, count: int, matrix: Callable[[int], Weights]) -> "_Stack":
-        first = matrix(0)
-        stacks = {name: tensor.new_empty(count, *tensor.shape) for name, tensor in first.tensors.items()}
-        for expert in range(count):
-            for name, tensor in (matrix(expert) if expert else first).tensors.items():
-                stacks[name][expert] = tensor
-        return cls._holding(first._replace(tensors=stacks))
-
-    def matrix(self, expert: int) -> Weights:
-        weights = self._weights()
-        return weights._replace(tensors={name: tensor[expert] for name, tensor in weights.tensors.items()})
-
-    def multiply_by(self, expert: int, x: Tensor) -> Tensor:
-        return self._multiply(x, [self.get_buffer(name)[expert] for name in self._weight_names])
-
-    def multiply_slots(self, x: Tensor, shares: Tensor, routing: Sequence[Tensor], weighs: bool) -> Tensor:
-        self._note_capture(x)
-        return awq_grouped_gemm(x, *self._storage.operands(self), shares, *routing, weighs)
 
 
 class _DenseProjections(nn.Module):
@@ -63,10 +39,10 @@ class _DenseProjections(nn.Module):
 
 
 class PackedExperts(PackedModule):
-    """Experts that the GEMM layout can hold run as one grouped GEMM. Others, and training, take turns."""
+    """Experts that a stack can hold run as one grouped GEMM. Others, and training, take turns."""
 
-    gate_up: _Stack | None  # only up, where the experts have no gate
-    down: _Stack | None
+    gate_up: Stack | None  # only up, where the experts have no gate
+    down: Stack | None
     _absent_names = frozenset({"gate_up_proj", "up_proj", "down_proj"})
 
     def __init__(
@@ -117,11 +93,11 @@ class PackedExperts(PackedModule):
             for codec, weights in changes.items():
                 self._held_apart(codec)._become(self._alone(codec, weights))
         elif self.gate_up is not None and all(
-            _fits(w, self._in_stack(codec)) for codec, w in changes.items()
+            _kind(w) == _kind(self._in_stack(codec)) for codec, w in changes.items()
         ):
             for codec, weights in changes.items():
                 with torch.inference_mode():  # which may write to either kind of tensor
-                    for name, tensor in self._in_gemm(weights).tensors.items():
+                    for name, tensor in self._for_a_stack(weights).tensors.items():
                         self._in_stack(codec).tensors[name].copy_(tensor)
         else:
             if self.gate_up is not None:
@@ -132,13 +108,13 @@ class PackedExperts(PackedModule):
         step, apart, gate_up, down = self._per_expert, nn.ModuleDict(), None, None
 
         def joined(start: int, stop: int) -> Weights:
-            return join_columns([self._in_gemm(each) for each in weights[start:stop]])
+            return join_columns([self._for_a_stack(each) for each in weights[start:stop]])
 
         if self.num_experts <= MAX_EXPERTS and len(weights) == len(self._names) and _can_stack(weights, step):
-            gate_up = _Stack.of(
+            gate_up = Stack.of(
                 self.num_experts, lambda expert: joined(step * expert, step * (expert + 1) - 1)
             )
-            down = _Stack.of(
+            down = Stack.of(
                 self.num_experts, lambda expert: joined(step * (expert + 1) - 1, step * (expert + 1))
             )
         else:
@@ -146,8 +122,8 @@ class PackedExperts(PackedModule):
                 apart[str(index)] = self._alone(codec, each)
         self.apart, self.gate_up, self.down, self.is_filled = apart, gate_up, down, True
 
-    def _in_gemm(self, weights: Weights) -> Weights:
-        return in_layout(weights.copied_to(self.anchor.device), "gemm")
+    def _for_a_stack(self, weights: Weights) -> Weights:
+        return in_layout(weights.copied_to(self.anchor.device), str(layout_in_a_stack(weights)))
 
     def _alone(self, codec: LayerCodec, weights: Weights) -> InnerLinear:
         with blaming(codec.stored.name):
@@ -238,19 +214,11 @@ class PackedExperts(PackedModule):
         return f"num_experts={self.num_experts}"
 
 
-def _fits(weights: Weights, place: Weights) -> bool:
-    return has_equal_runs(weights) and weights.tensors["scales"].dtype == place.tensors["scales"].dtype
+def _kind(weights: Weights) -> tuple[str | None, int, torch.dtype | None]:
+    layout = layout_in_a_stack(weights)
+    return layout, weights.group_size, weights.tensors["scales"].dtype if layout else None
 
 
 def _can_stack(weights: Sequence[Weights], per_expert: int) -> bool:
-    kinds = {
-        (
-            index % per_expert == per_expert - 1,
-            each.group_size,
-            each.tensors.get("scales", torch.empty(0)).dtype,
-        )
-        for index, each in enumerate(weights)
-    }
-    return len(kinds) == 2 and all(
-        LAYOUTS[each.layout].survives_repacking and has_equal_runs(each) for each in weights
-    )
+    kinds = {(*_kind(each), index % per_expert == per_expert - 1) for index, each in enumerate(weights)}
+    return len(kinds) == 2 and all(layout for layout, *_ in kinds)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kernels_py._checkpoints.layer import blaming
-from kernels_py._formats.interleave import every_other_column, interleave_columns
-from kernels_py._formats.registry import LAYOUTS
+from kernels_py._formats.interleave import comes_apart_again, every_other_column, interleave_columns
 from kernels_py._formats.weights import Weights, can_join, join_columns, take_columns
 from kernels_py._hf.modules.edits import has_hooks, has_stock_forward, own_forward
 from kernels_py._hf.modules.packed import InnerLinear, LayerCodec, give
@@ -52,7 +51,7 @@ class Siblings:
         are_joined = len(parts) > 1 and can_join(parts)
         widths = [part.n for part in parts]
         is_a_pair = are_joined and widths == [widths[0]] * 2
-        if are_interleaved := is_a_pair and LAYOUTS[parts[0].layout].nibble_of_column is not None:
+        if are_interleaved := is_a_pair and comes_apart_again(parts[0].layout):
             parts = [interleave_columns(*parts)]
         elif are_joined:
             parts = [join_columns(parts)]
@@ -77,7 +76,7 @@ class Siblings:
         for name, member in zip(self._names, self.members, strict=True):
             if parent._modules.get(name) is member and not member._load_state_dict_pre_hooks:
                 changes |= member.changes_in(state_dict, f"{prefix}{name}.")
-        give(self, changes, self.members[0].activation_dtype)
+        give(self.members[0], changes)
 
     def columns_of(self, index: int) -> tuple[InnerLinear, slice]:
         matmul = self.members[0 if self.are_joined else index].matmul

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from kernels_py._base.arguments import FLOAT_DTYPES
+from kernels_py._base.arguments import FLOAT_DTYPES, name_of
 from kernels_py._checkpoints.formats import FORMATS
 from kernels_py._checkpoints.layer import Features, StoredLayer, blaming, for_activations
 from kernels_py._formats.weights import Weights, column_share, row_share
@@ -48,18 +48,21 @@ class LayerCodec:
         self.stored, self.split = stored, split
         self.kept: dict[str, Tensor] = {}
 
-    def read(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Reading:
-        weights = self.stored.read(tensors)
+    def read(self, tensors: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device) -> Reading:
+        format_ = FORMATS[self.stored.format]
+        # Repacking is much quicker on a GPU. Other formats give views, of which a rank reads only its share.
+        weights = self.stored.read(
+            {n: t.to(device) for n, t in tensors.items()} if format_.repacks else tensors
+        )
         with blaming(self.stored.name):
             weights = for_activations(weights, dtype)
             if self.split:
                 return Reading(self.split.share_of(weights), {})
-        format_ = FORMATS[self.stored.format]
-        written = format_.write(weights)
+        written = self._in_stored_shapes(weights)
         kept = {
             name: tensor.to("cpu", copy=True)
             for name, tensor in tensors.items()
-            if name != format_.codes and not (name in written and written[name].to(tensor).equal(tensor))
+            if name != format_.codes and not (name in written and are_equal(written[name].to(tensor), tensor))
         }
         return Reading(weights, kept)
 
@@ -67,9 +70,10 @@ class LayerCodec:
         """New tensors on the CPU, so that saving needs no more GPU memory than one layer's."""
         if self.split:
             raise RuntimeError("a model that is split over ranks has no state dict; its checkpoint stands")
-        written = FORMATS[self.stored.format].write(weights)
+        written, repacks = self._in_stored_shapes(weights), FORMATS[self.stored.format].repacks
         for name, original in self.kept.items():
-            held = written.get(name)
+            # Repacked scales may have been rounded, and change only through `read`.
+            held = None if repacks and name != "bias" else written.get(name)
             has_changed = held is not None and held.is_floating_point() and not original.to(held).equal(held)
             if not has_changed:
                 written[name] = original
@@ -78,6 +82,20 @@ class LayerCodec:
                 name: written[name].contiguous().to("cpu", entry.dtype, copy=True)
                 for name, entry in self.stored.entries.items()
             }
+
+    def _in_stored_shapes(self, weights: Weights) -> dict[str, Tensor]:
+        format_, entries = FORMATS[self.stored.format], self.stored.entries
+        written = format_.write(weights)
+        return {
+            n: t.reshape(entries[n].shape) if format_.repacks else t
+            for n, t in written.items()
+            if n in entries
+        }
+
+
+def are_equal(a: Tensor, b: Tensor) -> bool:
+    """torch cannot compare 8-bit floats."""
+    return a.view(torch.uint8).equal(b.view(torch.uint8)) if a.itemsize == 1 else a.equal(b)
 
 
 class Holder(Protocol):
@@ -90,11 +108,12 @@ class Holder(Protocol):
         """Copies them, to the present addresses where it can. The first call gives every codec's."""
 
 
-def give(holder: Holder, tensors: Mapping[LayerCodec, Mapping[str, Tensor]], dtype: torch.dtype) -> None:
-    """`tensors` are in the checkpoint's form."""
-    readings = {codec: codec.read(own, dtype) for codec, own in tensors.items()}
+def give(module: "PackedModule", tensors: Mapping[LayerCodec, Mapping[str, Tensor]]) -> None:
+    """To its holder. `tensors` are in the checkpoint's form."""
+    dtype, device = module.activation_dtype, module.anchor.device
+    readings = {codec: codec.read(own, dtype, device) for codec, own in tensors.items()}
     if readings:
-        holder.hold({codec: reading.weights for codec, reading in readings.items()})
+        module.holder.hold({codec: reading.weights for codec, reading in readings.items()})
     for codec, reading in readings.items():
         codec.kept = reading.kept
 
@@ -135,7 +154,7 @@ class PackedModule(nn.Module):
                 destination[prefix + infix + name] = watched(tensor, self, infix + name, is_a_copy=True)
 
     def _after_write(self, name: str, tensor: Tensor) -> None:
-        give(self.holder, self.changes_in({name: tensor}, ""), self.activation_dtype)
+        give(self, self.changes_in({name: tensor}, ""))
 
     def changes_in(self, state_dict: Mapping[str, Any], prefix: str) -> dict[LayerCodec, dict[str, Tensor]]:
         """All the tensors of each codec that `state_dict` changes."""
@@ -147,11 +166,15 @@ class PackedModule(nn.Module):
             if not keys:
                 continue
             present = codec.write(self.holder.weights_of(codec))
+            for name, key in keys.items():
+                if present[name].itemsize == 1 and (given := state_dict[key].dtype) != present[name].dtype:
+                    # A cast would take a dense layer's weight for codes.
+                    raise RuntimeError(f"{key} is {name_of(given)}, not {name_of(present[name].dtype)}")
             incoming = {name: unwatched(state_dict[key]).to(present[name]) for name, key in keys.items()}
             for name, tensor in incoming.items():
                 if (wanted := present[name].shape) != tensor.shape:
                     raise RuntimeError(f"{keys[name]} has the shape {list(tensor.shape)}, not {list(wanted)}")
-            if changed := [name for name, tensor in incoming.items() if not tensor.equal(present[name])]:
+            if changed := [name for name, tensor in incoming.items() if not are_equal(tensor, present[name])]:
                 changes[codec] = present | incoming
                 self._revisions.update(infix + name for name in changed)
         return changes
@@ -173,7 +196,7 @@ class PackedModule(nn.Module):
         keys = {prefix + infix + name for infix, each in self.codecs.items() for name in each.stored.entries}
         missing_keys += sorted(keys - state_dict.keys())
         unexpected_keys += [key for key in unknown if key not in keys]
-        give(self.holder, self.changes_in(state_dict, prefix), self.activation_dtype)
+        give(self, self.changes_in(state_dict, prefix))
 
 
 def dequantize(stored: StoredLayer, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:

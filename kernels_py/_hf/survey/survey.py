@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from kernels_py._base.arguments import name_of
 from kernels_py._checkpoints.checkpoint import Checkpoint
-from kernels_py._checkpoints.formats import CODE_NAMES, FORMATS
-from kernels_py._checkpoints.layer import Features, StoredLayer, blaming, describe_layer
+from kernels_py._checkpoints.formats import FORMATS, STACK_CODES, holds_codes
+from kernels_py._checkpoints.layer import Features, StoredLayer, blaming, describe_layer, describe_stacks
 from kernels_py._checkpoints.shards import Entry
 from kernels_py._hf.survey.names import PARTS, Kind, Names, Place, roles_of
 
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # of a block or an expert, in a name
 _CACHE_SCALES = ("k_scale", "v_scale")  # of an 8-bit cache. Ours has 16 bits.
+# For rounding a packed layer's inputs or outputs, which stay in 16 bits here.
+_ACTIVATION_RANGES = re.compile(r"(input|output)_(scale|global_scale|zero_point)|activation_scale")
 
 
 class DenseProjection(NamedTuple):
@@ -29,17 +31,19 @@ class Survey(NamedTuple):
     names: Names
     linears: dict[str, StoredLayer]
     experts: dict[str, list[StoredLayer | DenseProjection]]  # each one's projections in turn
+    stacks: dict[str, list[StoredLayer]]  # experts that are packed as one tensor for each matrix
     dequantized: dict[str, StoredLayer]
     tied_to_dequantized: dict[str, str]  # a head that the checkpoint lacks, to its embedding
     concatenated: set[str]  # fused projections, whose parts are among the linears
     activation_scales: dict[str, int]  # their lengths
     dense: dict[str, str]  # the checkpoint's other keys, to the state dict's
     unused: list[str]  # keys that the model has no place for
+    activation_ranges: list[str]  # some of those
 
     def layers(self) -> Iterator[StoredLayer]:
         """Those that stay packed."""
         yield from self.linears.values()
-        for layers in self.experts.values():
+        for layers in (self.experts | self.stacks).values():
             yield from (layer for layer in layers if isinstance(layer, StoredLayer))
 
     def dense_projections(self) -> Iterator[tuple[str, DenseProjection]]:
@@ -57,13 +61,16 @@ def name_among_experts(name: str) -> str:
 def survey(model: Any, checkpoint: Checkpoint, *, allows_other_head: bool = False) -> Survey:
     """With `allows_other_head`, the model and the checkpoint may differ outside the base model."""
     names, scheme = Names(model), checkpoint.scheme
-    found = Survey(names, {}, {}, {}, {}, set(), {}, {}, [])
+    found = Survey(names, {}, {}, {}, {}, {}, set(), {}, {}, [], [])
     experts: dict[str, dict[object, StoredLayer | DenseProjection]] = collections.defaultdict(dict)
     for name, entries in checkpoint.modules().items():
-        if scheme is None or CODE_NAMES.isdisjoint(entries):
+        if scheme is None or not any(holds_codes(key, entry.dtype) for key, entry in entries.items()):
             if scheme and entries.keys() == {"scales"} and (path := _activation_of(names, name)):
                 found.activation_scales[path] = entries["scales"].shape[-1]
             found.dense.update(dict.fromkeys((f"{name}.{key}" if name else key for key in entries), ""))
+            continue
+        if STACK_CODES in entries:
+            _add_stacks(found, checkpoint, name, entries)
             continue
         with blaming(name):
             place = names.place_of(name)
@@ -87,7 +94,7 @@ def survey(model: Any, checkpoint: Checkpoint, *, allows_other_head: bool = Fals
     _find_concatenated(found)
     if scheme and not any(found.layers()) and not found.dequantized:
         raise ValueError(
-            f"the config says {scheme.format}, but no layer has a {FORMATS[scheme.format].codes}"
+            f"the config says {scheme.format}, but no layer has a packed {FORMATS[scheme.format].codes}"
         )
     _match_dense_tensors(model, checkpoint, found, allows_other_head)
     return found
@@ -103,16 +110,34 @@ def _describe(
     elif place.kind is Kind.DEQUANTIZED:  # a router was a Linear to many a quantizer
         classes = [each.__name__ for each in type(found.names.modules[path]).__mro__]
         classes += [] if "Embedding" in classes else ["Linear"]
+    rule = checkpoint.scheme.rules.find([name, path], classes)
     for key, entry in entries.items():
         is_dense = place.kind is Kind.DEQUANTIZED and key != "weight" and f"{path}.{key}" in found.names.state
         if is_dense or key in _CACHE_SCALES:
             found.dense[f"{name}.{key}"] = ""
+        elif (
+            rule
+            and rule.quantizes_activations
+            and _ACTIVATION_RANGES.fullmatch(key)
+            and set(entry.shape) <= {1}
+        ):
+            found.unused.append(f"{name}.{key}")
+            found.activation_ranges.append(f"{name}.{key}")
         else:
             own[key] = entry
     is_padded = place.kind is Kind.DEQUANTIZED
     return describe_layer(
         name, place.features, checkpoint.scheme, own, path=path, classes=classes, is_padded=is_padded
     )
+
+
+def _add_stacks(found: Survey, checkpoint: Checkpoint, name: str, entries: dict[str, Entry]) -> None:
+    assert checkpoint.scheme is not None
+    if (path := found.names.module_of(name)) is None:
+        raise ValueError(f"the checkpoint has a layer {name}, but the config's model has none")
+    module = found.names.modules[path]
+    shapes = {key: each.shape for key, each in module.named_parameters() if each.dim() == 3}
+    found.stacks[path] = describe_stacks(name, shapes, checkpoint.scheme, entries, [type(module).__name__])
 
 
 def _add_dense_projections(
@@ -158,6 +183,10 @@ def _expect_like(key: str, entry: Entry, shape: Sequence[int] | None, is_floatin
     """transformers would cast integers, whatever scale they lack."""
     if is_floating_point and not entry.dtype.is_floating_point:
         raise ValueError(f"{key} is {name_of(entry.dtype)}, but the config calls for floating-point numbers")
+    if is_floating_point and entry.dtype.itemsize == 1:
+        raise ValueError(
+            f"{key} is {name_of(entry.dtype)}, which only a linear layer's or one expert's weight may be"
+        )
     if shape is not None and list(entry.shape) != list(shape):
         raise ValueError(f"{key} has the shape {list(entry.shape)}, but the config calls for {list(shape)}")
 
@@ -211,6 +240,7 @@ def _match_dense_tensors(model: Any, checkpoint: Checkpoint, found: Survey, allo
         if key not in present
         and (path := key.rpartition(".")[0]) not in found.linears
         and path not in found.experts
+        and path not in found.stacks
         and path not in found.concatenated
         and key.rsplit(".", 2)[0] not in rearranged
         and not _matches(key, model._keys_to_ignore_on_load_missing)

@@ -15,8 +15,11 @@ from kernels_py._formats.common import pack_nibbles
 from kernels_py._formats.exl2 import MAX_ROWS as MOST_EXL2_ROWS
 from kernels_py._formats.exl2 import pack_stream
 from kernels_py._formats.layout import Layout
-from kernels_py._formats.registry import INT4_LAYOUTS, LAYOUTS
+from kernels_py._formats.numbers import E2M1, E8M0_BIAS, FP8, Unpacked
+from kernels_py._formats.registry import INT4_LAYOUTS, LAYOUTS, TILED_LAYOUTS
+from kernels_py._formats.tiled import Tiled as TiledLayout
 from kernels_py._ops.matmul import STANDARD
+from kernels_py._ops.tiled import NUMBERS, tiled_gemm
 from kernels_py._runtime.plans import Problem
 from kernels_py.compat._handles import EXLV2
 
@@ -221,13 +224,68 @@ class Exl2(Sample):
         return problem._replace(device=layer.device, n=layer.n)
 
 
+class Tiled(Sample):
+    """Codes and scales span so few powers of two that sums can be exact."""
+
+    layout: TiledLayout
+
+    def pack(self, weights: Weights, scales: torch.Tensor) -> list[torch.Tensor]:
+        (k, n), bits, block = weights.codes.shape, self.layout.bits, self.layout.block
+        if self.layout.name == "mxfp4":
+            values = Unpacked(weights.codes, E8M0_BIAS - 8 + weights.draw(3, k // block, n))
+        elif self.layout.name == "nvfp4":
+            values = Unpacked(
+                weights.codes,
+                0x38 + 4 * weights.draw(4, k // block, n),
+                None,
+                scales.new_full([n], 2**-8).float(),
+            )
+        elif self.layout.name == "fp8":
+            values = Unpacked(weights.draw(2, k, n) << 7 | 0x38 + weights.draw(32, k, n), scales)
+        else:
+            values = Unpacked(weights.draw(1 << bits, k, n), scales, weights.draw(1 << bits, *scales.shape))
+        self.dense = self._expanded(values)
+        tensors = self.layout.encode(values)
+        return [tensors[name] for name in ("qweight", "scales", "column_scales")]
+
+    def _expanded(self, values: Unpacked) -> torch.Tensor:
+        codes, scales, zeros, global_scales = values
+        if zeros is not None:
+            return self.weights.expand(codes, zeros, scales)
+        if not self.layout.block:
+            return codes.view(FP8).float() * scales.repeat_interleave(self.weights.group_size, 0)
+        sizes = torch.tensor(E2M1, device=codes.device)[codes.int() % 8]
+        steps = (
+            (scales.float() - E8M0_BIAS).exp2()
+            if global_scales is None
+            else scales.view(FP8).float() * global_scales
+        )
+        return sizes.where(codes < 8, -sizes) * steps.repeat_interleave(self.layout.block, 0)
+
+    @classmethod
+    def misfit(cls, k: int, n: int, group_size: int) -> str | None:
+        return super().misfit(k, n, cls.layout.block or group_size)
+
+    def bind(self, function: str, *tensors: torch.Tensor) -> Matmul:
+        sizes = NUMBERS.index(self.layout.name), self.weights.k, self.layout.block or self.weights.group_size
+        return lambda x: tiled_gemm(x, *tensors, *sizes, None)
+
+    @classmethod
+    def problem(cls, layer: Problem) -> Problem:
+        size = layer.k if cls.layout.block else layer.group_size
+        return layer._replace(
+            layout=cls.layout.name, bits=cls.layout.bits, group_size=size, scale_dtype=torch.float16
+        )
+
+
 def _samples() -> Iterator[tuple[str, type[Sample]]]:
     """A layout that none of the five modules has a function for runs through its op."""
     in_modules = {kind.layout: kind for kind in (Gemm, Gemv, GemvFast, Gptq, Exl2)}
     for name, layout in LAYOUTS.items():
+        base = Tiled if name in TILED_LAYOUTS else Sample
         yield (
             name,
-            in_modules.get(layout) or type(name, (Sample,), {"layout": layout, "functions": (layout.op,)}),
+            in_modules.get(layout) or type(name, (base,), {"layout": layout, "functions": (layout.op,)}),
         )
         if layout is Gptq.layout:
             yield "gptq_act_order", GptqActOrder

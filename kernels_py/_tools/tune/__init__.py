@@ -77,8 +77,8 @@ def jobs_for(wanted: Model, arguments: argparse.Namespace) -> Iterator[Job]:
 
 
 def _misfit(layout: str, shape: Shape, group_size: int) -> str | None:
-    if shape.experts and not SAMPLES[layout].layout.has_grouped_gemm:
-        return "the grouped GEMM needs the gemm layout"
+    if shape.experts and layout != "gemm":
+        return "the grouped GEMM is tuned only in the gemm layout"
     if shape.n % 8 != 0:
         return "N is not a multiple of 8"
     if shape.k % group_size != 0:

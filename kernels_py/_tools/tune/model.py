@@ -76,12 +76,13 @@ def read(name: str) -> Model:
 
 def _quantized_as(scheme: "Scheme", layers: Iterable[str]) -> Model:
     """With the layout and the group size of most layers."""
-    layout = FORMATS[scheme.format].layout
     rules = Counter(rule for layer in layers if (rule := scheme.rules.find([layer])))
-    if len(LAYOUTS[layout].widths) > 1 or not rules:  # EXL2's config states no group size
+    usual = max(rules, key=rules.__getitem__, default=None)
+    layout = FORMATS[scheme.format_of(usual) if usual else scheme.format].layout
+    if len(LAYOUTS[layout].widths) > 1 or not usual:  # EXL2's config states no group size
         return Model(layout=layout)
-    usual = max(rules, key=rules.__getitem__)
-    return Model(layout="gptq_act_order" if usual.needs_order else layout, group_size=usual.group_size)
+    has_order = usual.needs_order and LAYOUTS[layout].has_g_idx
+    return Model(layout="gptq_act_order" if has_order else layout, group_size=usual.group_size)
 
 
 def _linear_layers(model: torch.nn.Module) -> Iterator[tuple[str, DenseShape]]:

@@ -9,6 +9,8 @@ struct Barrier {
   void arrive_expecting(int);
 };
 void copy_tile(auto&&...);
+void copy_bytes(auto&&...);
+void prefetch_to_l2(const void*, int);
 void prefetch_tile(auto&&...);
 void prefetch_map(const CUtensorMap&);
 uint64_t cache_policy(bool);
