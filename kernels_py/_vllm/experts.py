@@ -57,6 +57,9 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
         ranks, has_order = moe.moe_parallel_config, packing.rule.needs_order
         if has_rival and (moe.moe_backend != "auto" or has_order):
             raise ValueError("it has act-order, or --moe-backend names another kernel")
+        # With Inductor and CUDA graphs such a model has given wrong numbers, and the cause is not known.
+        if has_order and not get_current_vllm_config().model_config.enforce_eager:
+            raise ValueError("experts with act-order run only with --enforce-eager")
         self._matrices = {
             "w13_": Matrix(packing, moe.hidden_dim, [moe.intermediate_size_per_partition] * 2),
             "w2_": Matrix(packing, moe.intermediate_size, [moe.hidden_dim], ranks.tp_rank, ranks.tp_size),

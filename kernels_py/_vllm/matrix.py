@@ -196,7 +196,7 @@ def _narrowed(scales: Tensor, dtype: torch.dtype) -> Tensor:
     for narrow in dtype, torch.float16:
         if scales.to(narrow).float().allclose(scales, rtol=0, atol=0, equal_nan=True):
             return scales.to(narrow)
-    return for_activations(Weights("", 0, 0, 0, {"scales": scales}), dtype).tensors["scales"]
+    return for_activations(Weights("gemm", 0, 0, 0, {"scales": scales}), dtype).tensors["scales"]
 
 
 def hold(layer: nn.Module, name: str, tensor: Tensor | None) -> str:

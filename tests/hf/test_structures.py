@@ -241,7 +241,7 @@ def test_a_split_projection_needs_all_its_parts(tmp_path, refusal):
                 "lm_head.weight": torch.ones(VOCABULARY, 128, dtype=torch.int8),
                 "lm_head.weight_scale": torch.ones(VOCABULARY, 1),
             },
-            "lm_head.weight is int8, but the config calls for floating-point numbers",
+            "lm_head: the config calls for qweight and qzeros and scales, which the checkpoint lacks",
         ),
         (
             {"lm_head.weight_scale": torch.ones(1)},

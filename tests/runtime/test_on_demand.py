@@ -108,7 +108,7 @@ def test_a_cached_binary_serves_whatever_the_driver_named(
     assert machine.start(installed, named, visible="sm_86").require().endswith("/sm_86/_exl_ext.so")
     if installed:
         assert machine.start(installed, named, visible="sm_90").require() == "installed"
-    assert len(machine.compiled()) == 5
+    assert len(machine.compiled()) == 6
 
 
 def test_commands_load_a_cached_binary_and_compile_none(machine, monkeypatch, cli):
@@ -180,7 +180,7 @@ def test_the_command_compiles_only_what_the_installed_build_lacks(machine, monke
     monkeypatch.setattr("kernels_py._tools.compile.installed_architectures", lambda: ["sm_86"])
     machine.start("sm_86", "sm_75 sm_89")
     status, out, _ = cli("compile")
-    assert (status, len(machine.compiled())) == (0, 4)
+    assert (status, len(machine.compiled())) == (0, 5)
     assert "awq_v2_ext: the installed build serves sm_89\n" in out
     assert machine.start("sm_86", "sm_75 sm_89").module.endswith("/sm_75,sm_89/_exl_ext.so")
 

@@ -128,6 +128,7 @@ def test_what_stock_refuses_matches_load_model(where, tmp_path):
     }
     pairs = {name: tiny(tmp_path / name, *case) for name, case in cases.items()}
     jobs = {name: job(pair.packed, tokens=PROMPTS, setting="") for name, pair in pairs.items()}
+    jobs["experts"]["options"]["enforce_eager"] = True  # they are refused otherwise
     write_adapter(pairs["asymmetric"], tmp_path / "adapter")
     jobs["lora"] = job(
         pairs["asymmetric"].packed, tokens=PROMPTS, adapter=tmp_path / "adapter", enable_lora=True

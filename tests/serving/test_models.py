@@ -163,6 +163,9 @@ def runs(where, tmp_path_factory):
         ),
         "no g_idx": job(without_g_idx(work / "no-g_idx")),
         "nobody's": job(mislabelled(work / "nobodys", "act_order", eight_bits)),
+        "compiled act-order experts": job(
+            pairs["mixtral-an-order-for-each-part"].packed, enforce_eager=False
+        ),
         "experts with LoRA": job(pairs["qwen3_moe-gptq"].packed, enable_lora=True),
     }
     if WRITERS.is_dir():
@@ -288,6 +291,7 @@ def test_its_layers_and_vllms_run_in_one_model(runs):
         ("not symmetric", "_proj: the config calls it symmetric, but its zero points are not"),
         ("no g_idx", "the config calls for g_idx"),
         ("nobody's", "Nor can autoawq-kernels run model.layers.0.mlp.down_proj"),
+        ("compiled act-order experts", "experts with act-order run only with --enforce-eager"),
         ("experts with LoRA", "its experts have is_lora_enabled"),
     ],
 )
