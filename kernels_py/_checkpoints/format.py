@@ -64,3 +64,9 @@ class Format:
     def symmetric_zeros(self, qzeros: Tensor, n: int) -> Tensor | None:
         """The middle code as this format stores them, if that is what a symmetric file's `qzeros` mean."""
         return qzeros
+
+
+def expect_stated_shape(tensors: dict[str, Tensor], k: int, n: int) -> None:
+    """compressed-tensors' packed layers may state theirs."""
+    if (shape := tensors.get("weight_shape")) is not None and shape.tolist() != [n, k]:
+        raise ValueError(f"weight_shape holds {shape.tolist()}, but the config gives {[n, k]}")

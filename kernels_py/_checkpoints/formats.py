@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernels_py._checkpoints import repacked
-from kernels_py._checkpoints.format import INDICES, Format, Spec
+from kernels_py._checkpoints.format import INDICES, Format, Spec, expect_stated_shape
 from kernels_py._formats.act_order import groups_in_order, groups_meant_by
 from kernels_py._formats.awq_gemm import NIBBLE_OF_COLUMN
 from kernels_py._formats.common import ceil_div, pack_nibbles, unpack_nibbles
@@ -153,11 +153,7 @@ class PackQuantized(Gptq):
         return tensors | padded, n + missing
 
     def read(self, stored: Weights) -> Weights:
-        shape = stored.tensors.get("weight_shape")
-        if shape is not None and shape.tolist() != [stored.n, stored.k]:
-            raise ValueError(
-                f"weight_shape holds {shape.tolist()}, but the config gives {[stored.n, stored.k]}"
-            )
+        expect_stated_shape(stored.tensors, stored.k, stored.n)
         tensors = {
             ours: stored.tensors[name].t() for name, ours in self._NAMES.items() if name in stored.tensors
         }

@@ -173,10 +173,14 @@ def _expect(key: str, entry: Entry, spec: Spec, claim: str) -> None:
 
 
 def for_activations(weights: Weights, dtype: torch.dtype) -> Weights:
-    """The kernels take float16 scales with either dtype, and bfloat16 ones with bfloat16."""
     tensors = {name: t.to(dtype) if name == "bias" else t for name, t in weights.tensors.items()}
-    if not LAYOUTS[weights.layout].has_16_bit_scales:
-        return weights._replace(tensors=tensors)
+    needs_narrowing = LAYOUTS[weights.layout].has_16_bit_scales
+    return weights._replace(tensors=in_16_bits(tensors, dtype) if needs_narrowing else tensors)
+
+
+def in_16_bits(given: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """The kernels take float16 scales with either dtype, and bfloat16 ones with bfloat16."""
+    tensors = dict(given)
     unfit = {
         n: t for n, t in tensors.items() if t.is_floating_point() and t.dtype not in (torch.float16, dtype)
     }
@@ -184,10 +188,10 @@ def for_activations(weights: Weights, dtype: torch.dtype) -> Weights:
         # float16 has more bits, but only within its range.
         fits = all(t.half().float().allclose(t, rtol=2**-8, atol=0) for t in unfit.values())
         tensors |= {name: t.to(torch.float16 if fits else dtype) for name, t in unfit.items()}
-        return weights._replace(tensors=tensors)
+        return tensors
     for name, tensor in unfit.items():
         tensors[name], exact = tensor.half(), tensor.double()
         # A dead channel's tiny scales may go, as its weights would in a dense float16 model.
         if not (tensors[name] - exact).norm() <= 2**-10 * exact.norm():
             raise ValueError(f"its {name} do not fit float16; load the model with dtype=torch.bfloat16")
-    return weights._replace(tensors=tensors)
+    return tensors

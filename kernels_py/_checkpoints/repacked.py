@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernels_py._base.arguments import FLOAT_DTYPES_AND_FP32
-from kernels_py._checkpoints.format import INDICES, Format, Spec
+from kernels_py._checkpoints.format import INDICES, Format, Spec, expect_stated_shape
 from kernels_py._formats.bit_streams import from_stream, to_stream
 from kernels_py._formats.common import ceil_div
 from kernels_py._formats.layout import Tensors
@@ -116,19 +116,22 @@ class ByOutput(Repacked):
         super().__init__(layout)
         self.codes, self._sharing, self._scales = codes, sharing, scales
 
+    def _span(self, n: int) -> int:
+        """The columns that share a scale."""
+        return {"columns": 1, "blocks": BLOCK, "tensor": n}[self._sharing]
+
     def _scale_spec(
         self, n: int, groups: int, dtypes: tuple[torch.dtype, ...], is_optional: bool = False
     ) -> Spec:
-        rows = {"columns": n, "blocks": ceil_div(n, BLOCK), "tensor": 1}[self._sharing]
-        return Spec(dtypes, (rows, groups), is_optional, may_be_squeezed=True)
+        return Spec(dtypes, (ceil_div(n, self._span(n)), groups), is_optional, may_be_squeezed=True)
 
     def _for_each_column(self, stored: Tensor, n: int) -> Tensor:
         """[groups, N]."""
-        span = {"columns": 1, "blocks": BLOCK, "tensor": n}[self._sharing]
+        span = self._span(n)
         return stored.reshape(ceil_div(n, span), -1).repeat_interleave(span, 0)[:n].T
 
     def _shared(self, by_column: Tensor) -> Tensor:
-        return by_column.T[:: {"columns": 1, "blocks": BLOCK, "tensor": by_column.shape[1]}[self._sharing]]
+        return by_column.T[:: self._span(by_column.shape[1])]
 
 
 class Fp8(ByOutput):
@@ -175,8 +178,7 @@ class SignedIntegers(ByOutput):
         return signed.view(torch.uint8) + self._middle
 
     def _unpack(self, tensors: Tensors, k: int, n: int) -> Unpacked:
-        if (shape := tensors.get("weight_shape")) is not None and shape.tolist() != [n, k]:
-            raise ValueError(f"weight_shape holds {shape.tolist()}, but the config gives {[n, k]}")
+        expect_stated_shape(tensors, k, n)
         stored, scales = tensors[self.codes], self._for_each_column(tensors["weight_scale"], n)
         codes = from_stream(stored, self._bits, k) if self._is_packed else self._unsigned("weight", stored)
         if (zeros := tensors.get("weight_zero_point")) is None:

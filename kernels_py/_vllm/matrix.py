@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 
 from kernels_py._checkpoints.formats import FORMATS, specs_of
-from kernels_py._checkpoints.layer import for_activations
+from kernels_py._checkpoints.layer import in_16_bits
 from kernels_py._checkpoints.rules import Rule
 from kernels_py._checkpoints.scheme import read_scheme
 from kernels_py._checkpoints.settings import Settings
@@ -196,7 +196,7 @@ def _narrowed(scales: Tensor, dtype: torch.dtype) -> Tensor:
     for narrow in dtype, torch.float16:
         if scales.to(narrow).float().allclose(scales, rtol=0, atol=0, equal_nan=True):
             return scales.to(narrow)
-    return for_activations(Weights("gemm", 0, 0, 0, {"scales": scales}), dtype).tensors["scales"]
+    return in_16_bits({"scales": scales}, dtype)["scales"]
 
 
 def hold(layer: nn.Module, name: str, tensor: Tensor | None) -> str:
