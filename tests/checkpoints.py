@@ -249,6 +249,10 @@ def assert_is_twin(model, pair):
     assert relative_error(step.logits, expected[:, -1:]) < LOGIT_ERRORS[model.dtype]
 
 
+def token_errors(logits, expected):
+    return (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
 def ops_called(recorder):
     return [op.name().removeprefix("awq_kernels::") for op, _ in recorder.calls]
 

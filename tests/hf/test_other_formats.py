@@ -18,6 +18,7 @@ from checkpoints import (
     read_config,
     read_tensors,
     some_tokens,
+    token_errors,
     write_tensors,
 )
 from generating import padded_prompt, turn
@@ -199,6 +200,13 @@ def test_transformers_dequantizes_gpt_oss_if_it_is_asked_to(tmp_path):
     pair, asked = gpt_oss(tmp_path), transformers.Mxfp4Config(dequantize=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(pair.packed, quantization_config=asked)
     assert_same(*(each.model.layers[0].mlp.experts.down_proj.float() for each in (model, pair.twin())))
+
+
+def test_convert_reads_gpt_oss(tmp_path, convert, device):
+    pair = gpt_oss(tmp_path)
+    model = load_model(convert(pair.packed, "int8", "--device", device), device=device, dtype=FP16)
+    assert "Rounded 12 of them a second time" in convert.out
+    assert token_errors(logits_of(model).float(), logits_of(pair.twin(device))).median() < 0.02
 
 
 def test_fp8_experts_in_one_tensor_are_refused(tmp_path, refusal):

@@ -20,8 +20,11 @@ from checkpoints import (
     make_pair,
     random_layer,
     read_tensors,
+    some_tokens,
+    token_errors,
     write_tensors,
 )
+from generating import padded_prompt, turn
 from kernels_py import load_model
 from support import FP16, assert_same, relative_error
 
@@ -121,6 +124,8 @@ def stacking_family(name):
         return transformers.Qwen3VLMoeForConditionalGeneration(config)
     settings = {
         "jetmoe": MOE | {"num_local_experts": 4, "kv_channels": 32},
+        "llama4_text": MOE | {"num_local_experts": 4, "intermediate_size_mlp": 128, "head_dim": 32},
+        "gpt_oss": MOE | {"num_local_experts": 4, "head_dim": 32, "swiglu_limit": 1.5},
         "granitemoe": MOE | {"num_local_experts": 4},
         "gemma4_text": LLAMA
         | {"num_hidden_layers": 1, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
@@ -181,12 +186,64 @@ def test_experts_stored_one_by_one_in_families_that_stack_them(tmp_path, device,
     assert_same_tensors(read_tensors(tmp_path / "saved"), tensors)
 
 
-@pytest.mark.parametrize(("name", "count"), [("granitemoe", 2), ("jetmoe", 4)])
-def test_convert_reports_experts_that_it_leaves_dense(tmp_path, convert, name, count):
-    stacking_family(name).half().save_pretrained(tmp_path / "dense")
+def save_with_random_experts(name, folder):
+    model = stacking_family(name).eval()
+    for key, tensor in model.named_parameters():
+        if ".experts." in key or "router" in key:  # so that they decide the logits
+            tensor.data.normal_(std=0.5 if tensor.dim() == 2 else 0.1)
+    model.half().save_pretrained(folder)
+    return model.float()
+
+
+STACKING_FAMILIES = ["llama4_text", "gpt_oss", "granitemoe", "qwen3_vl_moe", "gemma4_text"]
+
+
+@pytest.mark.parametrize("name", STACKING_FAMILIES)
+def test_convert_packs_experts_that_are_stored_as_one_tensor(tmp_path, device, convert, name):
+    twin = save_with_random_experts(name, tmp_path / "dense")
+    assert any(tensor.dim() == 3 for tensor in read_tensors(tmp_path / "dense").values())
+    tensors = read_tensors(folder := convert(tmp_path / "dense", "int8"))
+    assert "Left" not in convert.out
+    assert not any(tensor.dim() == 3 for tensor in tensors.values())
+    assert sum(".experts." in key and key.endswith("weight_packed") for key in tensors) == 12
+
+    model, expected = load_model(folder, device=device), logits_of(twin)
+    with_gradient = model(some_tokens(device)).logits.detach()  # the experts then take turns
+    for logits in logits_of(model), with_gradient:
+        assert (
+            token_errors(logits.float().cpu(), expected).median() < 0.02
+        )  # a near tie may send one elsewhere
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(read_tensors(tmp_path / "saved"), tensors)
+
+
+@pytest.mark.parametrize("format_name", ["awq", "gptq", "compressed-tensors", "fp8"])
+@pytest.mark.parametrize("name", ["llama4_text", "gpt_oss"])
+def test_unstacked_experts_generate_in_each_format(tmp_path, device, convert, name, format_name):
+    twin = save_with_random_experts(name, tmp_path / "dense")
+    model = load_model(
+        convert(tmp_path / "dense", format_name, *["--group-size", 32] * (format_name != "fp8")),
+        device=device,
+    )
+    assert token_errors(logits_of(model).float().cpu(), logits_of(twin)).median() < 0.25
+    turn(model, model, padded_prompt(device), share=0.75)
+
+
+def test_experts_that_a_format_cannot_hold_stay_one_tensor(tmp_path, convert):
+    config = stacking_family("granitemoe").config
+    config.intermediate_size = 40
+    transformers.AutoModelForCausalLM.from_config(config).half().save_pretrained(tmp_path / "dense")
+    folder = convert(tmp_path / "dense", "awq")
+    assert "K = 40 is not a multiple" in convert.out
+    assert sum(tensor.dim() == 3 for tensor in read_tensors(folder).values()) == 2
+    assert logits_of(load_model(folder, device="cpu")).isfinite().all()
+
+
+def test_convert_reports_experts_that_it_leaves_dense(tmp_path, convert):
+    stacking_family("jetmoe").half().save_pretrained(tmp_path / "dense")
     convert(tmp_path / "dense", "awq")
-    assert f"Left {count} layers dense" in convert.out
-    assert "its experts are stored as one tensor" in convert.out
+    assert "Left 4 layers dense" in convert.out
+    assert "its experts are one tensor, in an unknown form" in convert.out
 
 
 def split_projections(tmp_path, name, kind):

@@ -16,7 +16,8 @@ from kernels_py._checkpoints.output import writing
 from kernels_py._checkpoints.scheme import CONFIG_KEYS
 from kernels_py._formats.registry import LAYOUTS
 from kernels_py._hf.convert.recipes import Recipe, holds_its_numbers, repacking
-from kernels_py._hf.convert.rounding import rounding, rounding_again
+from kernels_py._hf.convert.rounding import rounding
+from kernels_py._hf.convert.sources import dense_sources, packed_source, sources_in_packed_stacks
 from kernels_py._hf.modules.packed import dequantize
 from kernels_py._hf.survey.skeleton import build_skeleton
 from kernels_py._hf.survey.survey import NUMBER, Survey, survey
@@ -47,7 +48,9 @@ def rewrite(
     found = survey(model, checkpoint)
     again: dict[str, Recipe] = {}
     if checkpoint.scheme is None:
-        recipes, refused = rounding(model, checkpoint, found, format_name, group_size)
+        sources, refused = dense_sources(model, checkpoint, found)
+        recipes, unfit = rounding(sources, format_name, group_size)
+        refused |= unfit
     else:
         exact, again = _from_packed_layers(checkpoint, found, format_name, group_size)
         recipes, refused = exact | again, {}
@@ -75,7 +78,9 @@ def rewrite(
     keys_of_file: dict[Path, list[str]] = {file: [] for file in shards.files}
     for key, entry in shards.entries.items():
         keys_of_file[entry.file].append(key)
-    layer_of_key = {key: name for name, recipe in recipes.items() for key in recipe.keys}
+    made_at: dict[str, list[str]] = {key: [] for recipe in recipes.values() for key in recipe.keys}
+    for name, recipe in recipes.items():
+        made_at[recipe.keys[0]].append(name)  # its other tensors may lie in other shards
     dropped = set(found.activation_ranges)  # the new config quantizes no activations
     total = sum(entry.nbytes for entry in shards.entries.values())
 
@@ -93,10 +98,9 @@ def rewrite(
                     if key.endswith(f".{FORMATS[layer.format].codes}"):
                         weight = dequantize(layer, layer.fetch(shards), checkpoint.natural_dtype())
                         add(f"{layer.name}.weight", weight)
-                elif (name := layer_of_key.get(key)) is None:
-                    if key not in dropped:
-                        add(key, shards.read(key))
-                elif key == recipes[name].keys[0]:  # its other tensors may lie in other shards
+                elif key not in made_at and key not in dropped:
+                    add(key, shards.read(key))
+                for name in made_at.get(key, ()):
                     for part, tensor in _stored_form(recipes[name], contents, device).items():
                         add(f"{name}.{part}", tensor)
                 progress.update(shards.entries[key].nbytes)
@@ -118,16 +122,19 @@ def _from_packed_layers(
     checkpoint: Checkpoint, found: Survey, format_name: str, group_size: int | None
 ) -> tuple[dict[str, Recipe], dict[str, Recipe]]:
     """The layers that keep their values, and those that are rounded again."""
-    for path in found.stacks:
-        raise ValueError(f"{path} holds its experts as one tensor, which {format_name} cannot")
     if found.activation_scales and not LAYOUTS[FORMATS[format_name].layout].awq_format:
         raise ValueError(f"{next(iter(found.activation_scales))} has activation scales, which only AWQ holds")
+    layers = list(found._replace(stacks={}).layers())
     exact = repacking(
-        checkpoint, [each for each in found.layers() if holds_its_numbers(format_name, each)], format_name
+        checkpoint, [each for each in layers if holds_its_numbers(format_name, each)], format_name
     )
-    others = [layer for layer in found.layers() if layer.name not in exact]
+    others = {each.name: packed_source(checkpoint, found, each) for each in layers if each.name not in exact}
+    others |= sources_in_packed_stacks(checkpoint, found)
     size = group_size or next((recipe.group_size for recipe in exact.values()), None)
-    return exact, rounding_again(checkpoint, others, format_name, size, bool(found.experts)) if others else {}
+    again, unfit = rounding(others, format_name, size) if others else ({}, {})
+    for name, reason in unfit.items():
+        raise ValueError(f"{name}: {reason}")
+    return exact, again
 
 
 def _stored_form(recipe: Recipe, contents: Contents, device: torch.device) -> dict[str, Tensor]:

@@ -191,7 +191,7 @@ class FusedBlock(nn.Module):
             if isinstance(main, _Branch) and not branch.norm_after and branch.factor == 1:
                 stream = main.run(arguments, stream)
                 continue
-            y = first_of(call(main.forward, arguments))
+            y = first_of(call(main.forward, arguments)).reshape(x.shape)  # an MoE may give bare rows
             if branch.norm_after:
                 y = children[branch.norm_after].forward(y)
             if branch.norm_after and branch.factor == 1:

@@ -10,13 +10,14 @@ from kernels_py._checkpoints.shards import Shards
 from kernels_py._hf.decode import self_attention
 from kernels_py._hf.load import sharding
 from kernels_py._hf.modules.blocks import GatedMlp, ScaledActivation, stand_in_for
-from kernels_py._hf.modules.experts import PackedExperts
+from kernels_py._hf.modules.experts import PackedExperts, UnroutedExperts
 from kernels_py._hf.modules.joined import Siblings, share_within
 from kernels_py._hf.modules.linear import Concatenated, PackedLinear
 from kernels_py._hf.modules.packed import LayerCodec, PackedModule, dequantize, give
 from kernels_py._hf.modules.stacked_experts import StackedExperts
 from kernels_py._hf.survey.names import PARTS
 from kernels_py._hf.survey.siblings import SIBLINGS
+from kernels_py._hf.survey.stacking import stacking_of
 from kernels_py._hf.survey.survey import NUMBER, Survey, name_among_experts
 from kernels_py._nn.collectives import ProcessGroup
 
@@ -29,7 +30,9 @@ def prepare(model: Any, found: Survey, dtype: torch.dtype, process_group: Proces
         parent, _, name = path.rpartition(".")
         model.set_submodule(path, Concatenated(model.get_submodule(parent), PARTS[name]))
     for path, layers in found.experts.items():
-        experts = PackedExperts(layers, model.get_submodule(path), dtype, process_group)
+        stacking = stacking_of(original := model.get_submodule(path))
+        kind = UnroutedExperts if stacking and stacking.is_unrouted else PackedExperts
+        experts = kind(layers, original, dtype, process_group)
         for codec in experts.codecs.values():
             if codec.split:
                 sharding.expect_shares(codec.stored, codec.split)

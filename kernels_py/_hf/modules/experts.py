@@ -13,7 +13,7 @@ from kernels_py._formats.weights import Weights, in_layout, join_columns, take_c
 from kernels_py._hf.modules.blocks import gated, is_silu
 from kernels_py._hf.modules.packed import InnerLinear, LayerCodec, PackedModule, Split
 from kernels_py._hf.modules.stack import Stack, layout_in_a_stack
-from kernels_py._hf.survey.names import DOWN, roles_of
+from kernels_py._hf.survey.stacking import DOWN, roles_of
 from kernels_py._hf.survey.survey import DenseProjection, name_among_experts
 from kernels_py._nn.collectives import ProcessGroup
 from kernels_py._ops.grouped import BLOCK_SIZE
@@ -38,12 +38,24 @@ class _DenseProjections(nn.Module):
         super()._load_from_state_dict(own, prefix, *args, **kwargs)
 
 
+class OwnGate(nn.Module):
+    """gpt-oss's activation, of gates and factors in turn."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.alpha, self.limit, self._apply_gate = original.alpha, original.limit, type(original)._apply_gate
+
+    def forward(self, both: Tensor) -> Tensor:
+        inner: Tensor = self._apply_gate(self, both)
+        return inner
+
+
 class PackedExperts(PackedModule):
     """Experts that a stack can hold run as one grouped GEMM. Others, and training, take turns."""
 
     gate_up: Stack | None  # only up, where the experts have no gate
     down: Stack | None
-    _absent_names = frozenset({"gate_up_proj", "up_proj", "down_proj"})
+    _absent_names = frozenset({"gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"})
 
     def __init__(
         self,
@@ -65,7 +77,7 @@ class PackedExperts(PackedModule):
         self._names = [name_among_experts(layer.name) for layer in layers]
         self._index_of = {codecs[f"{name}."]: i for i, name in enumerate(self._names) if f"{name}." in codecs}
         self._per_expert, self.num_experts = len(roles), len(layers) // len(roles)
-        self.act_fn, self._process_group = original.get_submodule("act_fn"), process_group
+        self.act_fn, self._process_group = original._modules.get("act_fn") or OwnGate(original), process_group
         self.register_module("gate_up", None)
         self.register_module("down", None)
         self.apart = nn.ModuleDict()  # by index among the projections
@@ -161,8 +173,8 @@ class PackedExperts(PackedModule):
         """[T, k, N], by two grouped GEMMs."""
         stacks: dict[str, Any] = self._modules
         moe_align(chosen, self.num_experts, BLOCK_SIZE, *routing)
-        inner = self._gated(stacks["gate_up"].multiply_slots(x.unsqueeze(1), shares, routing, False))
-        y: Tensor = stacks["down"].multiply_slots(inner, shares, routing, weighs)
+        inner = self._gated(stacks["gate_up"].multiply_slots(x.unsqueeze(1), chosen, shares, routing, False))
+        y: Tensor = stacks["down"].multiply_slots(inner, chosen, shares, routing, weighs)
         return y
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -183,14 +195,15 @@ class PackedExperts(PackedModule):
             self.apart[str(index)] if str(index) in self.apart else self.get_submodule(self._names[index])
             for index in range(self._per_expert * expert, self._per_expert * (expert + 1))
         )
-        inner = self.act_fn(first[0](x))
-        y: Tensor = down(inner * first[1](x) if len(first) > 1 else inner)
+        y: Tensor = down(self._gated(torch.cat([projection(x) for projection in first], -1)))
         return y
 
     def _gated(self, both: Tensor) -> Tensor:
         inner: Tensor
         if self._per_expert == 2:
             inner = self.act_fn(both)
+        elif isinstance(self.act_fn, OwnGate):
+            inner = self.act_fn(torch.stack(both.chunk(2, -1), -1).flatten(-2))
         elif is_silu(self.act_fn, both) and not needs_gradient(both):
             inner = gated(both)
         else:
@@ -212,6 +225,16 @@ class PackedExperts(PackedModule):
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}"
+
+
+class UnroutedExperts(PackedExperts):
+    """Llama 4's, which each get a row for every token. Rows of zeros give zeros, so those are left out."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        rows = hidden_states.view(self.num_experts, -1, hidden_states.shape[-1])
+        experts = torch.arange(self.num_experts, device=rows.device).unsqueeze(1)
+        chosen = experts.where(rows.any(2), self.num_experts).view(-1, 1)
+        return super().forward(rows.flatten(0, 1), chosen, torch.ones_like(chosen, dtype=torch.float32))
 
 
 def _kind(weights: Weights) -> tuple[str | None, int, torch.dtype | None]:

@@ -26,11 +26,19 @@ class Stack(InnerLinear):
         return weights._replace(tensors={name: tensor[expert] for name, tensor in weights.tensors.items()})
 
     def multiply_by(self, expert: int, x: Tensor) -> Tensor:
-        return self._multiply(x, [self.get_buffer(name)[expert] for name in self._weight_names])
+        y = self._multiply(x, [self.get_buffer(name)[expert] for name in self._weight_names])
+        return y if self.bias is None else y + self.bias[expert]
 
-    def multiply_slots(self, x: Tensor, shares: Tensor, routing: Sequence[Tensor], weighs: bool) -> Tensor:
+    def multiply_slots(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, routing: Sequence[Tensor], weighs: bool
+    ) -> Tensor:
         self._note_capture(x)
-        return self._storage.multiply_slots(x, self._storage.operands(self), shares, *routing, weighs)
+        operands, bias = self._storage.operands(self), self._buffers["bias"]
+        y = self._storage.multiply_slots(x, operands, shares, *routing, weighs and bias is None)
+        if bias is None:
+            return y
+        y = y + bias[chosen]
+        return (y * shares.unsqueeze(2)).to(y.dtype) if weighs else y
 
 
 def layout_in_a_stack(weights: Weights) -> str | None:

@@ -8,16 +8,12 @@ from torch import Tensor, nn
 
 from kernels_py._checkpoints.layer import StoredLayer
 from kernels_py._formats.weights import Weights, join_columns, take_columns
-from kernels_py._hf.modules.experts import PackedExperts
+from kernels_py._hf.modules.experts import OwnGate, PackedExperts
 from kernels_py._hf.modules.packed import LayerCodec, PackedModule
 from kernels_py._hf.modules.stack import Stack
-from kernels_py._ops.grouped import BLOCK_SIZE
-from kernels_py._ops.routing import moe_align
 
 
 class StackedExperts(PackedExperts):
-    _absent_names = PackedExperts._absent_names | {"gate_up_proj_bias", "down_proj_bias"}
-
     def __init__(self, layers: Sequence[StoredLayer], original: Any, dtype: torch.dtype) -> None:
         """`layers` are the first matrix and the second."""
         codecs = [LayerCodec(layer, None) for layer in layers]
@@ -26,7 +22,7 @@ class StackedExperts(PackedExperts):
         )
         self._attribute_of = dict(zip(codecs, ("gate_up", "down"), strict=True))
         self.num_experts, self._process_group = original.num_experts, None
-        self.alpha, self.limit, self._apply_gate = original.alpha, original.limit, type(original)._apply_gate
+        self.act_fn = OwnGate(original)
         for name in self._attribute_of.values():
             self.register_module(name, None)
 
@@ -45,23 +41,8 @@ class StackedExperts(PackedExperts):
                 self._stack_of(codec)._become(stack)
         self.is_filled = True
 
-    def of_slots(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, routing: list[Tensor], weighs: bool
-    ) -> Tensor:
-        first, second = (self._stack_of(codec) for codec in self._attribute_of)
-        moe_align(chosen, self.num_experts, BLOCK_SIZE, *routing)
-        inner = self._gated(first.multiply_slots(x.unsqueeze(1), shares, routing, False) + first.bias[chosen])
-        y: Tensor = second.multiply_slots(inner, shares, routing, False) + second.bias[chosen]
-        return (y * shares.unsqueeze(2)).to(y.dtype) if weighs else y
-
-    def _one(self, expert: int, x: Tensor) -> Tensor:
-        first, second = (self._stack_of(codec) for codec in self._attribute_of)
-        inner = self._gated(first.multiply_by(expert, x) + first.bias[expert])
-        y: Tensor = second.multiply_by(expert, inner) + second.bias[expert]
-        return y
-
     def _gated(self, both: Tensor) -> Tensor:
-        inner: Tensor = self._apply_gate(self, both)
+        inner: Tensor = self.act_fn(both)
         return inner
 
 

@@ -7,17 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.integrations.moe import _default_apply_gate
+from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from kernels_py._checkpoints.layer import Features
+from kernels_py._hf.survey.stacking import DOWN, GATE, UP, roles_of, stacking_of
 
-GATE, UP, DOWN = range(3)
 _ROLES = {"gate_proj": GATE, "w1": GATE, "up_proj": UP, "w3": UP, "down_proj": DOWN, "w2": DOWN}
 _EXPERT = re.compile(rf"(.*)\.(\d+)\.({'|'.join(_ROLES)})")
 _PLAIN_SUBCLASSES = ("FalconLinear",)  # others may compute more than a matmul
-_PLAIN_EXPERTS = {"is_concatenated": True, "is_transposed": False, "has_bias": False}
 # ExLlamaV2 stores these families' fused projections in parts. Other families interleave theirs.
 _CONCATENATING = ("phi3", "glm", "glm4")
 PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -57,6 +55,19 @@ class Names:
         return (
             (stored, False) if key not in self.state and stored in self.state else (key, pattern is not None)
         )
+
+    def is_turned(self, stored: str, shape: tuple[int, ...]) -> bool | None:
+        """Whether transformers swaps a stack's last two axes as it loads. None if it does something else."""
+        key, pattern = rename_source_key(stored, self.renamings, self._converters, self._prefix, self.state)
+        if pattern is None:
+            return False
+        step, *others = next(each.operations for each in self._converters if pattern in each.source_patterns)
+        if others or type(step) is not Transpose or {step.dim0 % 3, step.dim1 % 3} != {1, 2}:
+            return None
+        wanted = tuple(self.state[key].shape)
+        if step.check_dims and shape == wanted:
+            return False
+        return True if shape == (wanted[0], wanted[2], wanted[1]) else None
 
     def module_of(self, stored: str) -> str | None:
         """The path of a module that the checkpoint names, whether or not it has weights."""
@@ -102,11 +113,18 @@ class Names:
         path = key.rpartition(".")[0] if key in self.state else self.module_of(match[1])
         if path is None or role not in roles_of(self.modules[path]):
             return None
-        count, hidden, inner = self.state[f"{path}.down_proj"].shape
-        if number >= count:
+        if number >= self.count_experts(path):
             return None
-        k, n = (inner, hidden) if role == DOWN else (hidden, inner)
-        return Place(Kind.EXPERT, path, Features(k, n, False), (number, role))
+        return Place(Kind.EXPERT, path, self.features_of_expert(path, role), (number, role))
+
+    def count_experts(self, path: str) -> int:
+        return len(self.state[f"{path}.down_proj"])
+
+    def features_of_expert(self, path: str, role: int) -> Features:
+        stacking, (_, hidden, inner) = stacking_of(self.modules[path]), self.state[f"{path}.down_proj"].shape
+        assert stacking is not None
+        k, n = (inner, hidden) if (role == DOWN) != stacking.is_transposed else (hidden, inner)
+        return Features(k, n, stacking.has_bias)
 
     def _place_of_part(self, layer: str) -> Place | None:
         parent, _, part = layer.rpartition(".")
@@ -122,16 +140,3 @@ class Names:
         )
         features = Features(fused.in_features, fused.out_features * share // shares, fused.bias is not None)
         return Place(Kind.PART, f"{path.rpartition('.')[0]}.{part}", features)
-
-
-def roles_of(module: nn.Module) -> tuple[int, ...]:
-    """Of each expert's projections, if the module is a stack of experts that compute nothing else."""
-    names = {name for name, _ in module.named_parameters()}
-    is_plain = (
-        all(getattr(module, name, None) is value for name, value in _PLAIN_EXPERTS.items())
-        and not getattr(module, "has_post_expert_norm", False)
-        and getattr(type(module), "_apply_gate", None) is _default_apply_gate
-    )
-    if is_plain and module.has_gate and names == {"gate_up_proj", "down_proj"}:
-        return GATE, UP, DOWN
-    return (UP, DOWN) if is_plain and not module.has_gate and names == {"up_proj", "down_proj"} else ()

@@ -10,7 +10,8 @@ from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._checkpoints.formats import FORMATS, STACK_CODES, holds_codes
 from kernels_py._checkpoints.layer import Features, StoredLayer, blaming, describe_layer, describe_stacks
 from kernels_py._checkpoints.shards import Entry
-from kernels_py._hf.survey.names import PARTS, Kind, Names, Place, roles_of
+from kernels_py._hf.survey.names import PARTS, Kind, Names, Place
+from kernels_py._hf.survey.stacking import roles_of
 
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # of a block or an expert, in a name
 _CACHE_SCALES = ("k_scale", "v_scale")  # of an 8-bit cache. Ours has 16 bits.
@@ -87,7 +88,7 @@ def survey(model: Any, checkpoint: Checkpoint, *, allows_other_head: bool = Fals
             (found.dequantized if place.kind is Kind.DEQUANTIZED else found.linears)[place.path] = layer
     _add_dense_projections(found, checkpoint, experts)
     for path, layers in experts.items():
-        count = len(roles_of(names.modules[path])) * len(names.state[f"{path}.down_proj"])
+        count = len(roles_of(names.modules[path])) * names.count_experts(path)
         if len(layers) != count:
             raise ValueError(f"{path}: the config calls for {count} layers, but there are {len(layers)}")
         found.experts[path] = [layers[key] for key in sorted(layers)]  # type: ignore[type-var]
@@ -149,7 +150,9 @@ def _add_dense_projections(
         if name == key or (place := found.names.place_of_expert(name)) is None:
             continue
         if place.path in experts or found.names.key_of(key)[0] not in found.names.state:
-            k, n, _ = place.features
+            k, n, has_bias = place.features
+            if has_bias:
+                raise ValueError(f"{name} is dense, but experts with biases must all be packed")
             _expect_like(key, checkpoint.shards.entries[key], (n, k), True)
             experts[place.path][place.expert] = DenseProjection(name, place.features)
             found.dense[key] = f"{place.path}.{name_among_experts(name)}.weight"
