@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/numeric.cuh"
+#include "ptx/bits.cuh"
 
 namespace awq {
 
@@ -46,18 +47,19 @@ AWQ_DEVICE uint32_t fp8_pair(const uint32_t* words, int pair) {
 }
 
 // Its shortfall is 2^14 in float16, and 2^126 in bfloat16. There a code takes bits 15 and 8 to 6. Three pairs
-// of a word lie so, each rotated by three more bits. One multiplication spreads the fourth from the bits
-// left.
+// of a word lie so, each rotated by three more bits. The fourth is stored in the bits left, as the numbers
+// that one multiplication spreads to it in either type.
 template <class T>
 AWQ_DEVICE uint32_t fp4_pair(const uint32_t* words, int pair) {
+  constexpr uint32_t kCodes = kIsHalf<T> ? 0x8e008e00 : 0x81c081c0;
   const uint32_t word = words[pair / 4];
   const int index = pair % 4;
-  const uint32_t placed = index == 0   ? word
-                          : index == 3 ? (word & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14)
-                                       : rotate_right(word, 3 * index);
-  if constexpr (!kIsHalf<T>) return placed & 0x81c081c0;
-  const uint32_t magnitudes = index == 1 ? word : index == 2 ? rotate_right(word, 3) : placed << 3;
-  return (placed & kSigns) | (magnitudes & 0x0e000e00);
+  if (index == 3) return (word & 0x001b001b) * (kIsHalf<T> ? 0x1280 : 0x1050) & kCodes;
+  if constexpr (!kIsHalf<T>) return (index ? rotate_right(word, 3 * index) : word) & kCodes;
+  // float16 has its magnitudes three bits nearer to the signs. One merge brings two pairs there.
+  const uint32_t rotated = rotate_right(word, 3);
+  if (index == 2) return ptx::merge<kSigns>(rotate_right(word, 6), rotated) & kCodes;
+  return ptx::merge<0x90009000>(rotated, word) << (index ? 0 : 3) & kCodes;
 }
 
 // What FP4's decoders leave for a column's scale to make up, so that their products fill float16's range.

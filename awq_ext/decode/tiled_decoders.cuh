@@ -152,7 +152,7 @@ class BlockDecoder : public PieceLoader<4, Mode, Tile> {
   static AWQ_DEVICE uint32_t two_scales(uint32_t bytes, int first) {
     using F = Fractions<T>;
     if constexpr (kBlocks == 4 && kIsHalf<T>) {  // the 30 highest exponents; integers order as subnormals do
-      return Pair<T>::max(moved(bytes, first, 0), twice(224)) << 10 & twice(0x7c00);
+      return (Pair<T>::max(__byte_perm(bytes, 0, first ? 0x4341 : 0x4240), twice(224)) - twice(224)) << 10;
     } else if constexpr (kBlocks == 4) {
       return moved(bytes, first, 7);
     } else if constexpr (kIsHalf<T>) {

@@ -101,8 +101,12 @@ struct PlainCursor {
 struct TileDefaults {
   // Whole warps that call the accelerator's copy, or 0 for a single thread. Each arrives at the barrier once.
   static constexpr int kCopyWarps = 0;
+  // Without a tensor map. racecheck follows only such copies, so even unused loads must not race with them.
+  static constexpr bool kCopiesRuns = false;
   template <class T>
   static constexpr int kMostTokensScalingAccumulators = 64;
+  // Whether tall tiles have a loop for one group in all of K, which scales no weight. That takes build time.
+  static constexpr bool kMayScaleLast = false;
   static constexpr bool kCanInterleave = false;
   // Otherwise every thread stays within one group for a whole stage.
   static constexpr bool kGroupFollowsStep = true;

@@ -35,8 +35,11 @@ struct Tiled {
                                : kNumber == Number::kInt2 ? 2
                                                           : 8;
   static constexpr int kOctetVectors = 8 * kBits;
+  // Trimming gives 8-bit codes a third stage in half of an SM's shared memory.
   static constexpr LayoutTraits kTraits{
-      {kBits, kBits}, {kBlocksPerStage ? 2 * kBlocksPerStage : 32, 0, false, true}, kTiledPacking};
+      {kBits, kBits},
+      {kBlocksPerStage ? 2 * kBlocksPerStage : 32, 0, false, true, kBits == 8},
+      kTiledPacking};
 
   const Vector* codes;
   const uint32_t* scales;      // [groups, n], or for FP4 [stages, n / 4, blocks]
@@ -99,7 +102,8 @@ struct WeightTile<Tiled<kNumber>, kWarps, kMayInterleave> : TileDefaults {
 
   template <class T>
   static constexpr int kMostTokensScalingAccumulators = kBlocks ? 0 : 64;
-  static constexpr bool kGroupFollowsStep = kBlocks == 0, kCrossesStages = true;
+  static constexpr bool kGroupFollowsStep = kBlocks == 0, kCrossesStages = true, kCopiesRuns = true;
+  static constexpr bool kMayScaleLast = kNumber == Number::kFp8;  // which mostly has a scale for each column
 
   uint4 codes[kVectors];
   // Of four columns each: a row for each group that the stage touches, or each quad's blocks in a run.

@@ -26,6 +26,7 @@ struct ScaleKind {
   int table_bytes;                 // in a stage, whatever its width
   bool may_be_bfloat16;            // where x is; otherwise float16
   bool has_column_scales = false;  // in fp32, which multiply the accumulators once K is done
+  bool is_trimmed = false;         // they end the stage, which has room only for the groups that it touches
 };
 inline constexpr ScaleKind kScalesAndZeroPoints{16 + 4, 0, true}, kScalesAndOffsets{16 + 16, 0, true};
 inline constexpr ScaleKind kSquaredNibbles{0, 2048, false};
@@ -61,8 +62,9 @@ struct LayoutTraits {
   Packing packing;
 
   // Shared memory for one stage of so many columns.
-  constexpr int tile_bytes(int columns, int bits) const {
-    const int groups = kChunksPerStage * columns * scales.bits_per_column / 8 + scales.table_bytes;
+  constexpr int tile_bytes(int columns, int bits, int touched_groups) const {
+    const int rows = scales.is_trimmed ? touched_groups : kChunksPerStage;
+    const int groups = rows * columns * scales.bits_per_column / 8 + scales.table_bytes;
     return columns * kStageDepth * bits / 8 + (packing.cursor_bytes_per_column ? 0 : groups);
   }
 };

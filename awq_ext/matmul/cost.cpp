@@ -82,9 +82,11 @@ Compute compute_time(const Problem& p, const Plan& plan, const Work& work, const
   const Tile& tile = plan.tile();
   const int depth = ceil_div(ceil_div(p.k, kStageDepth), plan.splits);
   const int steps = round_up(depth, tile.loop == MainLoop::kSimt ? kSimtSlices / kChunksPerStage : 1);
+  // The ring holds half as many stages of 8-bit codes.
+  const double latency =
+      stage_times(tile.loop).latency(tile.tokens) * (p.layout->number.fewest_bits == 8 ? 2 : 1);
   const auto main_loop = [&](double blocks) {
-    return std::max(depth * (blocks * issue_time(p, tile)),
-                    steps * stage_times(tile.loop).latency(tile.tokens));
+    return std::max(depth * (blocks * issue_time(p, tile)), steps * latency);
   };
   const auto ends = [&](double blocks) {
     return kPerWave + (plan.cluster ? blocks * work.tile_tokens * tile.columns * kPerExchangedOutput : 0);

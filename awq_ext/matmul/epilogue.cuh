@@ -39,8 +39,9 @@ class Epilogue {
  private:
   static constexpr int kBlocks = C::kTokens / 8, kAcross = C::kWarpsAcross;
   static constexpr int kLapBlocks =
-      kBlocks == 2 || (kBlocks > 4 && kBlocks <= 16 && !C::Layout::kTraits.packing.crowds_mma &&
-                       C::kLoop == MainLoop::kWgmma)
+      (kBlocks == 2 && !kHasColumnScales<C>) ||
+              (kBlocks > 4 && kBlocks <= 16 && !C::Layout::kTraits.packing.crowds_mma &&
+               C::kLoop == MainLoop::kWgmma)
           ? 2
           : 1;
 

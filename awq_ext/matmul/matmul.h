@@ -17,6 +17,12 @@ struct Problem {
   int shared_weights = 0;  // how many differ, if the columns draw on the same few scales, as EXL2's do
 };
 
+// How many quantization groups one stage can touch. Groups are whole chunks, or else there is only one.
+AWQ_HOST_DEVICE int groups_per_stage(const Problem& p) {
+  if (p.group_size >= p.k || p.group_size % kStageDepth == 0) return 1;
+  return p.group_size == kChunkDepth ? kChunksPerStage : 2;
+}
+
 // How a problem is cut up and run.
 struct Plan {
   int tile_index = 0;
@@ -38,6 +44,7 @@ struct Plan {
   bool uses_pdl = false;          // programmatic dependent launch
   int stages_before_trigger = 0;  // that a wgmma block copies before it lets the next kernel start
   int prefetch_stages = 0;  // that a wgmma block asks of L2, one by one, while the previous kernel still runs
+  int prefetch_cycles = 0;  // between two of those: about the memory's time for a stage
   int ramp_stages = -1;     // that a wgmma block asks for before its first has landed, or -1 for all
 
   AWQ_HOST_DEVICE int run_begin(int run) const {

@@ -56,6 +56,7 @@ void keep_blocks_apart(Plan& plan, const Problem& p, const Device& device, int s
 void size_ring(Plan& plan, const Problem& p) {
   const bool is_tall = plan.tile().tokens > 32;
   plan.prefetch_stages = is_tall ? kPrefetchStages : kMaxStages;
+  plan.prefetch_cycles = 3 * plan.tile().columns * (p.layout->number.fewest_bits == 8 ? 2 : 1);
   if (is_tall && p.m <= 160) plan.stages = std::min(plan.stages, p.layout->packing.most_tall_stages);
 }
 
@@ -129,7 +130,7 @@ std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_i
   plan.depth = ceil_div(p.k, kStageDepth);
   plan.splits = split.parts;
   plan.run_stages = plan.depth / plan.splits, plan.longer_runs = plan.depth % plan.splits;
-  plan.stage_bytes = tile.stage_bytes(*p.layout, p.bits);
+  plan.stage_bytes = tile.stage_bytes(*p.layout, p.bits, groups_per_stage(p));
   plan.cluster = split.cluster;
   plan.uses_pdl = device.has_dependent_launch && !is_simt(tile);
   if (!is_simt(tile) && !fit_shared_memory(plan, p, device)) return {};

@@ -91,7 +91,6 @@ class Producer {
   // Keeps the memory busy while the previous kernel ends. It goes at about the memory's own rate: a burst
   // would hold up that kernel's last loads, and this one's first.
   AWQ_DEVICE void prefetch_until_started(const TensorMaps<C>& maps) const {
-    constexpr unsigned kCyclesPerStage = 3 * C::kColumns;
     typename Weights<C>::Locator locate;
     int left = matmul_.plan.prefetch_stages;
     Segment segment = itinerary_.first();
@@ -105,7 +104,7 @@ class Producer {
         do {
           __nanosleep(20);
           if (copied_barrier(0).has_passed(0)) return;
-        } while (unsigned(clock()) - start < kCyclesPerStage);
+        } while (unsigned(clock()) - start < unsigned(matmul_.plan.prefetch_cycles));
       }
     } while (itinerary_.advance(segment));
   }

@@ -22,7 +22,8 @@ struct Config {
       kTiles[kTileIndex].stage_bytes(Layout::kTraits, Layout::kTraits.number.most_bits);
   static constexpr int kFixedBytes = kTiles[kTileIndex].fixed_bytes(Layout::kTraits);
   static constexpr int kCursorBytes = Layout::kTraits.packing.cursor_bytes_per_column * kColumns;
-  static constexpr bool kStageBytesVary = Layout::kTraits.number.is_mixed();
+  static constexpr bool kStageBytesVary =
+      Layout::kTraits.number.is_mixed() || Layout::kTraits.scales.is_trimmed;
   static constexpr MainLoop kLoop = kTiles[kTileIndex].loop;
   static constexpr bool kHasWorkspacePath =
       kLoop != MainLoop::kWgmma || (kTiles[kTileIndex].can_outgrow_cluster() && !kRouted);
@@ -79,12 +80,6 @@ struct StageRange {
     return {plan.run_begin(blockIdx.y), plan.run_begin(blockIdx.y + 1)};
   }
 };
-
-// How many quantization groups one stage can touch. Groups are whole chunks, or else there is only one.
-AWQ_HOST_DEVICE int groups_per_stage(const Problem& p) {
-  if (p.group_size >= p.k || p.group_size % kStageDepth == 0) return 1;
-  return p.group_size == kChunkDepth ? kChunksPerStage : 2;
-}
 
 // Finds a chunk's quantization group by a multiplication, which is exact up to kMaxTensorCoreDepth.
 class GroupMap {

@@ -114,7 +114,11 @@ struct Accumulators {
   template <int kFirstOperand>
   AWQ_DEVICE void scale_columns(const float* from) {
     const float4 v = ptx::load_past_l1(reinterpret_cast<const float4*>(from));
-    const FragmentFloats scales = FragmentFloats{{v.x, v.y, v.z, v.w}}.times(Weights<C>::kColumnFactor);
+    scale<kFirstOperand>(FragmentFloats{{v.x, v.y, v.z, v.w}}.times(Weights<C>::kColumnFactor));
+  }
+
+  template <int kFirstOperand>
+  AWQ_DEVICE void scale(const FragmentFloats& scales) {
 #pragma unroll
     for (int i = 0; i < C::kOperands * C::kTokens / 2; ++i) {
       const int index = i % C::kOperands, at = i / C::kOperands;

@@ -77,8 +77,8 @@ struct Tile {
     return columns == 256 && tokens <= 64 && !(layout.packing.crowds_wgmma && tokens == 32);
   }
 
-  constexpr int stage_bytes(const LayoutTraits& layout, int bits) const {
-    return round_up(tokens * kStageDepth * 2 + layout.tile_bytes(columns, bits), 1024);
+  constexpr int stage_bytes(const LayoutTraits& layout, int bits, int groups = kChunksPerStage) const {
+    return round_up(tokens * kStageDepth * 2 + layout.tile_bytes(columns, bits, groups), 1024);
   }
 
   // Before the stages.

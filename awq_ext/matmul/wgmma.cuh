@@ -58,6 +58,10 @@ template <class C>
 inline constexpr bool kScalesEachChunk =
     kCanScaleAccumulators<C> && Weights<C>::kGroupFollowsStep && C::kTokens <= (kIsCrowded<C> ? 8 : 16);
 
+// racecheck counts an arrival only for the lane that makes it.
+template <class C>
+inline constexpr int kReleasingLanes = Weights<C>::kCopiesRuns ? 32 : 1;
+
 // How many quantization groups a stage may touch. Tiles that are short of registers cannot leave that to
 // their tile loop, and have a loop for each case.
 enum class Groups { kOne, kSeveral, kEither };
@@ -128,6 +132,9 @@ class Consumer {
   AWQ_DEVICE void multiply(Accumulators<C>& accumulators) {
     if constexpr (kOneGroup ? kCanScaleAccumulators<C> : kScalesEachChunk<C>) {
       multiply_scaling_accumulators<kOneGroup ? kChunksPerStage : 1>(accumulators);
+    } else if constexpr (kOneGroup && Weights<C>::kMayScaleLast) {
+      matmul_.problem.group_size >= matmul_.problem.k ? multiply_scaling_last(accumulators)
+                                                      : multiply_scaling_weights<true>(accumulators);
     } else {
       multiply_scaling_weights<kOneGroup>(accumulators);
     }
@@ -164,17 +171,19 @@ class Consumer {
     return finished;
   }
 
+  AWQ_DEVICE bool is_releasing_lane() const { return kReleasingLanes<C> == 32 || lane_ == 0; }
+
   AWQ_DEVICE void release(int index, bool is_releasing) const {
     __syncwarp();
     if (is_releasing) shared_.barriers.drained[index].arrive();
   }
 
   // An arrival can overtake a load that nothing has waited for, and the next copy then overwrites what that
-  // reads. So this is lane 0, by a detour through the scales. A fence would wait for stores too.
+  // reads. So the answer takes a detour through the scales. A fence would wait for stores too.
   AWQ_DEVICE bool is_releasing_after(const FragmentFloats& scales) const {
     constexpr uint32_t kSignallingNan = 0x7f800001;  // which no addition gives
     const float sum = scales.fragment[0] + scales.fragment[1] + (scales.fragment[2] + scales.fragment[3]);
-    return (lane_ == 0) & (__float_as_uint(sum) != kSignallingNan);
+    return is_releasing_lane() & (__float_as_uint(sum) != kSignallingNan);
   }
 
   // Starts loading the next step's codes as soon as this one's registers are free.
@@ -263,13 +272,13 @@ class Consumer {
         if constexpr (kEndsStage) ++index;
         if constexpr (kEndsStage && kCrossesStages) {  // after the last stage, these go unused
           cursor_.move_to(groups_.first(index));
-          goes_on &= decoder.move_to(next_stage().weights);
+          goes_on &= decoder.move_to((goes_on || !Weights<C>::kCopiesRuns ? next_stage() : stage).weights);
           decoder.enter(0);
           decoder.load(Constant<0>{});
         }
         start_step<kFirstOperand>(accumulators, true, weights, stage, step);
         // The last stage is done with after step 0, but a branch there makes ptxas serialize the wgmmas.
-        if (step == 1 && index > segment_.range.begin) release(previous, lane_ == 0);
+        if (step == 1 && index > segment_.range.begin) release(previous, is_releasing_lane());
         if constexpr (step == 5) {
           previous = advance();
           goes_on = kCrossesStages && index + 1 < stop;
@@ -290,7 +299,22 @@ class Consumer {
         pin(accumulators);
       });
     });
-    release(previous, lane_ == 0);
+    release(previous, is_releasing_lane());
+  }
+
+  AWQ_DEVICE void multiply_scaling_last(Accumulators<C>& accumulators) {
+    static_assert(Weights<C>::kCopiesRuns, "the decoder must stay at the last stage");
+    pin(accumulators);
+    int index = segment_.range.begin, previous = 0;
+    wait_until_filled();
+    with_decoder<false>(next_stage(), [&](auto decoder) AWQ_INLINE {
+      multiply_run<true>(accumulators, decoder, index, segment_.range.end, previous);
+      ptx::wgmma_wait<0>();
+      pin(accumulators);
+      const FragmentFloats scales = decoder.accumulator_scales(0).times(decoder.kAccumulatorFactor);
+      release(previous, is_releasing_after(scales));
+      accumulators.template scale<kFirstOperand>(scales);
+    });
   }
 
   const Matmul<typename C::Layout>& matmul_;
@@ -319,7 +343,7 @@ __global__ __maxnreg__(Registers<C>::kAtLaunch) void wgmma_kernel(
   if (threadIdx.x == 0) {
     for (int i = 0; i < matmul.plan.stages; ++i) {
       Producer<C>::init_barriers(shared.barriers, i);
-      shared.barriers.drained[i].init(C::kWarps);
+      shared.barriers.drained[i].init(C::kWarps * kReleasingLanes<C>);
     }
     Epilogue<C>::init_barrier(shared.barriers);
     ptx::publish_barriers();

@@ -13,6 +13,18 @@ AWQ_DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t set) {
 }
 #endif
 
+// kMask's bits of `chosen`, and the others of `rest`. The compiler would fold a later mask in, and spend
+// more.
+template <uint32_t kMask>
+AWQ_DEVICE uint32_t merge(uint32_t chosen, uint32_t rest) {
+#if AWQ_HIP
+  return (chosen & kMask) | (rest & ~kMask);
+#else
+  asm("lop3.b32 %0, %1, %2, %0, 0xe2;" : "+r"(rest) : "r"(chosen), "n"(kMask));
+  return rest;
+#endif
+}
+
 // One instruction. exp2f spends three more on subnormal results.
 AWQ_DEVICE float exp2(float value) {
 #if AWQ_HIP

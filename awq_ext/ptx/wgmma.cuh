@@ -15,9 +15,10 @@ AWQ_DEVICE void wgmma_wait() {
 }
 
 // Keeps the compiler from moving a register's reads and writes across this point. If one lands among the
-// wgmmas that use it, ptxas serializes them all (its note C7515).
-AWQ_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-AWQ_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+// wgmmas that use it, ptxas serializes them all (its note C7515). Clobbering memory too would only slow the
+// build.
+AWQ_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
+AWQ_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
 
 template <int kRegisters>
 AWQ_DEVICE void shrink_registers() {

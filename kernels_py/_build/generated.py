@@ -30,20 +30,16 @@ def kernels(layout: Layout, targets: Sequence[str], has_all_tiles: bool) -> Iter
         ("simt", False, targets),
     ]
     struct = layout.class_name
-    forms = {layout.own_stem: struct} | (
-        {f"{layout.own_stem}_grouped": f"Experts<{struct}>"} if layout.has_grouped_gemm else {}
-    )
+    forms = [struct, f"Experts<{struct}>"] if layout.has_grouped_gemm else [struct]
     for loop, is_older, own in loops:
-        for stem, form in forms.items() if own else ():
-            calls = [f"instantiate<{form}, MainLoop::k{loop.title()}, {str(is_older).lower()}>()"]
-            headers = [f"matmul/{loop}.cuh"]
-            if loop == "simt" and form == struct:
-                calls.append(f"instantiate_dequantize<{struct}>()")
-                headers.append("matmul/dequantize.cuh")
-            text = _text(
-                [*headers, f"layouts/{layout.stem}.h"], f"static const bool entered = {' && '.join(calls)};"
-            )
-            yield Source(f"{stem}_{loop}{'_older' * is_older}.cu", text, own)
+        calls = [f"instantiate<{form}, MainLoop::k{loop.title()}, {str(is_older).lower()}>()" for form in forms]
+        headers = [f"matmul/{loop}.cuh"]
+        if loop == "simt":
+            calls.append(f"instantiate_dequantize<{struct}>()")
+            headers.append("matmul/dequantize.cuh")
+        text = _text([*headers, f"layouts/{layout.stem}.h"], f"static const bool entered = {' && '.join(calls)};")
+        if own:
+            yield Source(f"{layout.own_stem}_{loop}{'_older' * is_older}.cu", text, own)
 
 
 def standard_binding(layout: Layout) -> Source:

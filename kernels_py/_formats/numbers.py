@@ -58,7 +58,7 @@ def round_to_fp8(weight: Tensor, group_size: int, scale_dtype: torch.dtype) -> U
 
 
 def _nearest_e2m1(groups: Tensor, steps: Tensor) -> Tensor:
-    levels = torch.tensor(E2M1, device=groups.device)
+    levels = torch.tensor(E2M1, dtype=torch.float32, device=groups.device)
     sizes = (groups.abs() / steps[:, None]).nan_to_num_(0).contiguous()
     return (torch.bucketize(sizes, (levels[1:] + levels[:-1]) / 2) + 8 * (groups < 0)).byte().flatten(0, 1)
 

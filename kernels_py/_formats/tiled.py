@@ -201,7 +201,8 @@ class TiledFp8(Tiled):
 
 
 def _e2m1_values(codes: Tensor) -> Tensor:
-    return torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)[codes.int()]
+    values = [*E2M1, *(-value for value in E2M1)]
+    return torch.tensor(values, dtype=torch.float32, device=codes.device)[codes.int()]
 
 
 def _e8m0_values(exponents: Tensor) -> Tensor:

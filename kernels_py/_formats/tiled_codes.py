@@ -31,9 +31,11 @@ FIELDS: dict[int, Sequence[Field]] = {  # by width, for as many words as it take
     4: [
         *(Field(pair, 0, 6 + 3 * pair, 3) for pair in range(3)),
         *(Field(pair, 0, 15 + 3 * pair, 1, 3) for pair in range(3)),
-        *(Field(3, 0, 3, 2), Field(3, 0, 0, 2, 2)),
+        *(Field(3, 0, 0, 2), Field(3, 0, 3, 2, 2)),
     ],
 }
+# The FP4 code that each stored number of a word's fourth pair stands for. One multiplication gives it.
+_FOURTH_CODES = (0, 1, 2, 3, 10, 11, 12, 13, 4, 5, 6, 7, 14, 15, 8, 9)
 # Rows are (stage, step, lower, lane, half) and columns (octet, quad, fragment).
 _PLAIN, _BY_LANE = (8, 2, 4, 2, 2, 4), (0, 5, 6, 3, 1, 7, 2, 4)
 
@@ -43,6 +45,10 @@ def _period(bits: int) -> tuple[int, int]:
     return pairs, pairs * bits // 16
 
 
+def _recode_fourth_pairs(runs: Tensor, table: Sequence[int]) -> None:
+    runs[:, 3] = runs.new_tensor(table)[runs[:, 3].int()]
+
+
 def tile(codes: Tensor, bits: int) -> Tensor:
     """From uint8 [K, N] to int32 [stages, N / 8, 32 * bits]."""
     (k, n), (pairs, words) = codes.shape, _period(bits)
@@ -50,6 +56,8 @@ def tile(codes: Tensor, bits: int) -> Tensor:
     padded = torch.nn.functional.pad(codes, (0, 0, 0, -k % STAGE))
     by_lane = padded.reshape(stages, *_PLAIN[:4], octets, *_PLAIN[4:]).permute(_BY_LANE)
     runs = by_lane.reshape(stages * octets * 8 * 64 // pairs, pairs, 2)
+    if bits == 4:
+        _recode_fourth_pairs(runs, [_FOURTH_CODES.index(code) for code in range(16)])
     packed = codes.new_zeros(len(runs), words, dtype=torch.int32)
     for pair, word, place, width, lowest in FIELDS[bits]:
         for half in 0, 1:
@@ -68,5 +76,7 @@ def untile(qweight: Tensor, bits: int) -> Tensor:
         for half in 0, 1:
             part = (packed[:, word] >> (place + 16 * half) % 32).bitwise_and_((1 << width) - 1)
             runs[:, pair, half] |= part.byte() << lowest
+    if bits == 4:
+        _recode_fourth_pairs(runs, _FOURTH_CODES)
     plain = runs.view(stages, octets, 2, 4, 8, 4, 2, 2).permute([_BY_LANE.index(axis) for axis in range(8)])
     return plain.reshape(STAGE * stages, 8 * octets)

@@ -10,6 +10,7 @@
 #include "layouts/awq_gemv_fast.h"
 #include "layouts/exl2.h"
 #include "layouts/gptq.h"
+#include "layouts/tiled.h"
 
 using namespace awq;
 
@@ -26,7 +27,8 @@ namespace {
 MainLoop expected_loop(const Problem& p, const Device& gpu) {
   if (gpu.arch == 0) return MainLoop::kSimt;
   // Of the layers in main(), only those of 8 columns can have fewer than 2,048 different weights.
-  const bool has_few_weights = p.n == 8 && (p.bits < 8 || p.k == 1);
+  const bool is_never_rounded = p.layout->scales.has_column_scales && p.group_size == p.k;
+  const bool has_few_weights = p.n == 8 && (p.bits < 8 || p.k == 1) && !is_never_rounded;
   if (has_few_weights && p.dtype == DType::kBFloat16 && p.m >= 512) return MainLoop::kSimt;
   if ((p.group_size % 32 && p.group_size != p.k) || (p.dtype == DType::kBFloat16 && gpu.arch == 75))
     return MainLoop::kSimt;
@@ -125,8 +127,10 @@ int main() {
                            {576, 192, 64},    {1000, 8, 1000},    {96, 40, 16},
                            {1, 8, 1},         {14784, 8192, 64},  {1 << 17, 512, 128}};
   const std::pair<const LayoutTraits*, int> layouts[] = {
-      {&AwqGemm::kTraits, 4}, {&AwqGemv::kTraits, 4}, {&AwqGemvFast::kTraits, 4}, {&Gptq::kTraits, 4},
-      {&Exl2::kTraits, 2},    {&Exl2::kTraits, 5},    {&Exl2::kTraits, 8}};
+      {&AwqGemm::kTraits, 4},   {&AwqGemv::kTraits, 4},   {&AwqGemvFast::kTraits, 4},
+      {&Gptq::kTraits, 4},      {&Exl2::kTraits, 2},      {&Exl2::kTraits, 5},
+      {&Exl2::kTraits, 8},      {&TiledInt8::kTraits, 8}, {&TiledInt2::kTraits, 2},
+      {&TiledNvfp4::kTraits, 4}};
   int problems = 0;
   for (const Device& gpu : kGpus) {
     for (const auto& [k, n, group_size] : layers) {

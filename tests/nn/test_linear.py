@@ -316,3 +316,16 @@ def test_other_refusals():
         QuantLinear.from_linear(nn.Linear(128, 8), layout="gptq", bits=8)
     with refused("one of wgmma, mma, simt, blas or None, got 'cublas'"):
         force_main_loop("cublas")
+
+
+@pytest.mark.parametrize("default", [torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("layout", [*LAYOUTS, *kinds.TILED])
+def test_torchs_default_dtype_changes_nothing(layout, default):
+    """vLLM and transformers set it while they load a model."""
+    dense, x = torch.nn.Linear(256, 64, dtype=torch.float16), torch.randn(3, 256).half()
+    expected = QuantLinear.from_linear(dense, layout=layout)(x)
+    torch.set_default_dtype(default)
+    try:
+        assert QuantLinear.from_linear(dense, layout=layout)(x).equal(expected)
+    finally:
+        torch.set_default_dtype(torch.float32)

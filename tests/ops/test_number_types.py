@@ -99,6 +99,21 @@ def test_what_is_no_number_is_refused(name, field, value, message):
 
 @each_gpu_route
 @each_16_bit_dtype
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_one_group_for_all_of_k_on_every_plan(route, dtype, name):
+    """A rank's share of one group keeps scales other than 1."""
+    layer = TILED[name](704, 288, 704, "cuda", exact=True)
+    qweight, scales, column_scales = layer.packed
+    exponents = torch.arange(layer.n, device="cuda").int() % 3
+    matmul = layer.bind(qweight, scales + (exponents << 23), column_scales / 2**exponents)
+    x = layer.small_integers(300, dtype)
+    with route.taken_by(layer, dtype):
+        for plan in every_plan(layer, len(x), dtype, route.override):
+            assert_same(matmul(x), layer.expected(x), str(plan))
+
+
+@each_gpu_route
+@each_16_bit_dtype
 @each_kind(TILED)
 def test_experts_on_every_plan(route, dtype, kind):
     """K ends inside a stage, as gpt-oss's 2,880 does."""
