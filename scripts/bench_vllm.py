@@ -1,10 +1,11 @@
-"""Times vLLM's engine on random AWQ weights, with its own kernels and with the plug-in.
+"""Times vLLM's engine on random weights, with its own kernels and with the plug-in.
 
 The engines start side by side, and are timed one after the other.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -19,15 +20,15 @@ from typing import Any
 
 import torch
 
-from kernels_py._tools.bench import model, models
+from kernels_py._tools.bench import checkpoint, model, models
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3-8b": model.SHAPE,
-    "qwen3-30b-a3b": {  # with a quarter of its blocks
+    "qwen3-30b-a3b": {
         "model_type": "qwen3_moe",
         "vocab_size": 151936,
         "hidden_size": 2048,
-        "num_hidden_layers": 12,
+        "num_hidden_layers": 48,
         "num_attention_heads": 32,
         "num_key_value_heads": 4,
         "head_dim": 128,
@@ -49,7 +50,7 @@ def measure(label: str, folder: Path, settings: dict[str, str], ready: Barrier, 
     os.environ.update(settings, VLLM_CACHE_ROOT=tempfile.mkdtemp(dir=folder))
     from vllm import LLM, SamplingParams
 
-    memory = {"kv_cache_memory_bytes": 4 << 30, "gpu_memory_utilization": 0.1}
+    memory = {"kv_cache_memory_bytes": 13 << 28, "gpu_memory_utilization": 0.1}
     limits = {"max_model_len": 4096, "max_num_seqs": max(BATCHES), "enable_prefix_caching": False}
     llm = LLM(str(folder), skip_tokenizer_init=True, **memory, **limits)
 
@@ -76,21 +77,21 @@ def measure(label: str, folder: Path, settings: dict[str, str], ready: Barrier, 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--formats", nargs="+", choices=checkpoint.CONFIGS, default=["awq"])
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=list(KERNELS))
     arguments, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
-    meeting, engines = (spawn.Barrier(len(arguments.models) * len(arguments.kernels)), spawn.Lock()), []
+    cases, engines = list(itertools.product(arguments.models, arguments.formats)), []
+    meeting = spawn.Barrier(len(cases) * len(arguments.kernels)), spawn.Lock()
     print(torch.cuda.get_device_name(), flush=True)
     with tempfile.TemporaryDirectory() as root:
-        for name in arguments.models:
-            (folder := Path(root, name)).mkdir()
-            models.write_checkpoint(folder, SHAPES[name], 128, torch.float16, torch.device("cuda"))
+        for name, number in cases:
+            (folder := Path(root, f"{name}-{number}")).mkdir()
+            dtype = torch.float16 if number == "awq" else torch.bfloat16  # as such files mostly are
+            checkpoint.write_checkpoint(folder, SHAPES[name], 128, dtype, torch.device("cuda"), number)
             torch.cuda.empty_cache()
             for kernel in arguments.kernels:
-                engines.append(
-                    spawn.Process(
-                        target=measure, args=(f"{name} {kernel}", folder, KERNELS[kernel], *meeting)
-                    )
-                )
+                job = f"{folder.name} {kernel}", folder, KERNELS[kernel], *meeting
+                engines.append(spawn.Process(target=measure, args=job))
                 engines[-1].start()
         wait([engine.sentinel for engine in engines])
         meeting[0].abort()  # if that one has failed, the others would wait for ever

@@ -13,7 +13,7 @@ import torch
 from checkpoints import make_pair, read_tensors, write_tensors
 from kernels_py import load_model
 from kernels_py._tools.bench import model as model_suite
-from kernels_py._tools.bench.models import write_checkpoint
+from kernels_py._tools.bench.checkpoint import write_checkpoint
 from support import FP16
 
 CPU = torch.device("cpu")

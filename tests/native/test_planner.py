@@ -12,4 +12,4 @@ def test_matmul_plans_respect_every_gpus_limits(tmp_path):
     printed = run_program(
         tmp_path, "plan_test.cpp", "matmul/plan.cpp", "matmul/cost.cpp", "matmul/wgmma_cost.cpp"
     )
-    assert printed.decode() == f"{11 * 9 * 14 * 2 * 10} problems planned\n"
+    assert printed.decode() == f"{11 * 9 * 14 * 2 * 13} problems planned\n"

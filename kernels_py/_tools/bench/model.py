@@ -39,11 +39,11 @@ def _report(arguments: argparse.Namespace, device: torch.device) -> None:
     import transformers
 
     from kernels_py._hf.load.load import load_model
-    from kernels_py._tools.bench import models
+    from kernels_py._tools.bench import checkpoint, models
 
     dtype = options.DTYPES[arguments.dtype]
     with tempfile.TemporaryDirectory() as folder:
-        size = models.write_checkpoint(Path(folder), SHAPE, arguments.group_size, dtype, device)
+        size = checkpoint.write_checkpoint(Path(folder), SHAPE, arguments.group_size, dtype, device)
         torch.cuda.reset_peak_memory_stats()
         before, start = torch.cuda.memory_allocated(), time.perf_counter()
         packed = load_model(folder, device=device, dtype=dtype)

@@ -1,75 +1,23 @@
-"""A model of random 4-bit weights, its dense twin, and the timing of whole models."""
+"""A model's dense twin, and the timing of whole models."""
 
 import contextlib
-import itertools
-import json
 import statistics
-from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from kernels_py._formats.convert import pack
 from kernels_py._hf.decode.cache import cache_argument
 from kernels_py._hf.decode.cudnn import sparing_cudnn
 from kernels_py._hf.decode.lending import cuda_graphs
 from kernels_py._ops.matmul import awq_dequantize
+from kernels_py._tools.bench.checkpoint import empty_model
 from kernels_py._tools.harness import timing
 
 PROMPT, FEW_TOKENS, NEW_TOKENS = 128, 8, 256
-
-
-def write_checkpoint(
-    folder: Path, shape: Mapping[str, Any], group_size: int, dtype: torch.dtype, device: torch.device
-) -> int:
-    """In the AWQ GEMM layout, of a Llama unless `shape` has a model_type. Returns its size in bytes."""
-    settings = {"model_type": "llama", **shape, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(**settings)
-    empty, tensors = _empty_model(config, dtype), {}
-    config.architectures, config.dtype = [type(empty).__name__], dtype
-    for key, weight in _with_experts_apart(empty.state_dict()):
-        if not key.endswith("_proj.weight"):
-            values = torch.randn(weight.shape, device=device, dtype=dtype)
-            tensors[key] = (values / 8 + 1 if "norm" in key else values).cpu()
-            continue
-        n, k = weight.shape
-        groups = 1 if group_size == -1 else k // group_size
-        codes, zeros = (
-            torch.randint(*span, (rows, n), device=device, dtype=torch.uint8)
-            for span, rows in (((0, 16), k), ((7, 9), groups))
-        )
-        scales = ((torch.rand(groups, n, device=device) + 0.5) / (5 * k**0.5)).half()  # codes deviate by 5
-        tensors |= {
-            key.removesuffix("weight") + name: t.cpu()
-            for name, t in pack(codes, scales, zeros)._asdict().items()
-        }
-    quantization = {"quant_method": "awq", "bits": 4, "group_size": group_size, "zero_point": True}
-    (folder / "config.json").write_text(
-        json.dumps(config.to_diff_dict() | {"quantization_config": quantization})
-    )
-    save_file(tensors, folder / "model.safetensors")
-    return (folder / "model.safetensors").stat().st_size
-
-
-def _with_experts_apart(state: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    """As checkpoints hold them."""
-    for key, weight in state.items():
-        parent, _, name = key.rpartition(".")
-        if weight.dim() < 3:
-            yield key, weight
-            continue
-        roles = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
-        for expert, role in itertools.product(range(len(weight)), roles):
-            yield f"{parent}.{expert}.{role}.weight", weight[0, : weight.shape[1] // len(roles)]
-
-
-def _empty_model(config: Any, dtype: torch.dtype) -> Any:
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def dense_twin(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
@@ -80,7 +28,7 @@ def dense_twin(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
     for name in [key.removesuffix("qweight") for key in state if key.endswith("qweight")]:
         packed = (state.pop(name + part) for part in ("qweight", "scales", "qzeros"))
         state[name + "weight"] = awq_dequantize(*packed).T.to(dtype).contiguous()
-    model = _empty_model(config, dtype)
+    model = empty_model(config, dtype)
     model.load_state_dict(state, assign=True)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
     return model.eval()
