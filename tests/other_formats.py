@@ -186,3 +186,41 @@ KINDS = {
         modelopt_mixed_layer,
     ),
 }
+
+
+def fp8_without_inputs(block, *arguments):
+    tensors, weights = fp8_layer("weight_scale", block, *arguments)
+    return {key: tensor for key, tensor in tensors.items() if key != "input_scale"}, weights
+
+
+def weight_only(group, layer):
+    """As llm-compressor writes its config, which vLLM insists on."""
+    config = compressed(group | {"input_activations": None})
+    return Kind(config | {"format": group["format"], "ignore": ["lm_head"]}, layer)
+
+
+def fp8_by(strategy, block, **more):
+    group = config_group("float-quantized", "float", 8, strategy, **more)
+    return weight_only(group, partial(fp8_without_inputs, block))
+
+
+WEIGHT_ONLY_KINDS = {
+    **{name: KINDS[name] for name in ("gptq-8", "gptq-3", "gptq-2", "gptq_v2-3", "act_order-8")},
+    **{name: weight_only(*GROUPS[name]) for name in ("int8", "int3", "mxfp4", "nvfp4")},
+    "fp8-by-channel": fp8_by("channel", (1, None)),
+    "fp8-by-tensor": fp8_by("tensor", (None, None)),
+}
+FP8_BY_BLOCKS = fp8_by("block", (128, 128), block_structure=[128, 128])
+
+
+def nvfp4_with_input_scale(*arguments):
+    tensors, weights = nvfp4_layer(True, *arguments)
+    return tensors | {"input_global_scale": torch.rand(1)}, weights
+
+
+NVFP4 = GROUPS["nvfp4"][0]
+NVFP4_WITH_INPUT_SCALES = Kind(
+    WEIGHT_ONLY_KINDS["nvfp4"].config
+    | {"config_groups": {"group_0": NVFP4 | {"input_activations": NVFP4["weights"] | {"dynamic": "local"}}}},
+    nvfp4_with_input_scale,
+)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from checkpoints import LOGIT_ERRORS, some_tokens
+from checkpoints import LOGIT_ERRORS, some_tokens, token_errors
 from support import FP16, ROOT
 
 VARIABLE = "AWQ_KERNELS_TEST_VLLM"  # folders that each hold a vLLM, separated as in PATH
@@ -105,10 +105,6 @@ def run_models(vllm, device, work, jobs, *, ranks=1, **settings):
     ]
     log = finish(processes, logs)[0]
     return torch.load(work / "results.pt") | {"log": log}
-
-
-def token_errors(logits, expected):
-    return (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
 
 
 @torch.no_grad()

@@ -80,8 +80,10 @@ class Gptq(Repacked):
         return to_stream(like.new_ones(32 // self._bits, dtype=torch.uint8), self._bits)
 
     def _unpack(self, tensors: Tensors, k: int, n: int) -> Unpacked:
-        words, top = tensors["qzeros"], (1 << self._bits) - 1
-        if self._borrows and self._bits != 3:
+        words, top = tensors.get("qzeros"), (1 << self._bits) - 1
+        if words is None:  # they are symmetric
+            zeros = torch.full_like(tensors["scales"], 1 << self._bits - 1, dtype=torch.uint8)
+        elif self._borrows and self._bits != 3:
             zeros = from_stream(words + self._ones(words), self._bits, n)
         else:
             zeros = from_stream(words, self._bits, n) + self._offset & top

@@ -113,6 +113,7 @@ class GptqConfig(_Sharing, AutoGPTQConfig):
         for settings in config, *(config.get("dynamic") or {}).values():
             if isinstance(settings, dict):
                 settings |= {key: key == "sym" for key in ("sym", "desc_act") if key in settings}
+                settings |= {"bits": 4} if settings.get("bits") in (2, 3) else {}
         return config
 
     def _settings_of(self, layer: nn.Module, names: Sequence[str]) -> list[Settings]:

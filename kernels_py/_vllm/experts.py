@@ -10,9 +10,12 @@ from torch.nn import functional
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
+from kernels_py._checkpoints.formats import FORMATS
 from kernels_py._checkpoints.layer import blaming
+from kernels_py._nn.linear import QuantLinear
+from kernels_py._nn.storage import Storage
 from kernels_py._ops.activation import silu_and_mul
-from kernels_py._ops.grouped import BLOCK_SIZE, awq_grouped_gemm
+from kernels_py._ops.grouped import BLOCK_SIZE
 from kernels_py._ops.routing import MAX_EXPERTS, blank_routing, moe_align, sum_slots
 from kernels_py._vllm import compile_cache
 from kernels_py._vllm.matrix import Matrix, Packing, Slot, hold
@@ -29,7 +32,6 @@ _SPECIAL = (
     *("qat_activation_key", "require_partial_expert_execution", "rocm_aiter_fmoe_enabled"),
     *("is_lora_enabled", "enable_eplb", "is_sequence_parallel"),
 )
-_OPERANDS = ("qweight", "scales", "qzeros", "sources")
 
 
 def _expect_plain_experts(layer: Any) -> None:
@@ -57,9 +59,8 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
         ranks, has_order = moe.moe_parallel_config, packing.rule.needs_order
         if has_rival and (moe.moe_backend != "auto" or has_order):
             raise ValueError("it has act-order, or --moe-backend names another kernel")
-        # With Inductor and CUDA graphs such a model has given wrong numbers, and the cause is not known.
-        if has_order and not get_current_vllm_config().model_config.enforce_eager:
-            raise ValueError("experts with act-order run only with --enforce-eager")
+        if has_rival and FORMATS[packing.format].repacks:
+            raise ValueError("no gain has been measured for experts of its number type")
         self._matrices = {
             "w13_": Matrix(packing, moe.hidden_dim, [moe.intermediate_size_per_partition] * 2),
             "w2_": Matrix(packing, moe.intermediate_size, [moe.hidden_dim], ranks.tp_rank, ranks.tp_size),
@@ -71,7 +72,7 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
                 raise ValueError(f"a rank's experts would have uneven groups{cure}")
             if has_rival:
                 matrix.expect_tensor_cores(moe.in_dtype)
-        self._operands: dict[str, list[list[str]]] = {}  # their names, for each stack of each matrix
+        self._stacks: dict[str, list[tuple[Storage, list[str]]]] = {}  # with the names of their operands
 
     def get_fused_moe_quant_config(self, layer: nn.Module) -> None:
         return None
@@ -88,9 +89,7 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
                 slots["bias"] = Slot((sum(matrix.widths),), params_dtype, None, 0, 1)
             for name, slot in slots.items():
                 parameter = nn.Parameter(slot.blank(num_experts), False)
-                loader = (
-                    _order_loader(layer, matrix) if name == matrix.format.order else extra["weight_loader"]
-                )
+                loader = _part_loader(layer, matrix, name) if slot.n_axis is None else extra["weight_loader"]
                 cut = "channel" if slot.k_axis is None else "group"  # vLLM's names for whole, and cut along K
                 vars(parameter).update(common, weight_loader=loader, quant_method=cut)
                 layer.register_parameter(prefix + name, parameter)
@@ -99,10 +98,13 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
         for prefix, matrix in self._matrices.items():
             with blaming(layer.layer_name):
                 stacks = stacked(matrix, *matrix.take(layer, self._dtype, prefix))
-            self._operands[prefix] = [matrix.operand_names(number, prefix) for number in range(len(stacks))]
-            for names, stack in zip(self._operands[prefix], stacks, strict=True):
-                for name, key in zip(names, _OPERANDS, strict=True):
-                    hold(layer, name, stack.get(key))
+            self._stacks[prefix] = []
+            for number, (layout, k, n, group_size, tensors) in enumerate(stacks):
+                blank = QuantLinear(k, n, False, layout=layout, group_size=group_size, device="meta")
+                names, keys = matrix.operand_names(number, prefix), [*blank._weight_names[:3], "sources"]
+                for name, key in zip(names, keys, strict=True):
+                    hold(layer, name, tensors.get(key))
+                self._stacks[prefix].append((blank._storage, names))
             bias = layer._parameters.pop(prefix + "bias", None)
             hold(layer, prefix + "bias", bias.data if bias is not None and bias.any() else None)
         compile_cache.note(self._config, layer, layer.layer_name)
@@ -125,12 +127,12 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
 
         def multiply(prefix: str, rows: Tensor) -> Tensor:
             outputs = []
-            for names in self._operands[prefix]:
+            for storage, names in self._stacks[prefix]:
                 *packed, sources = (getattr(layer, name) for name in names)
                 taken = rows
                 if sources is not None:  # each expert has its rows in an order of its own
                     taken = rows.expand(-1, chosen.shape[1], -1).gather(2, sources[chosen])
-                outputs.append(awq_grouped_gemm(taken, *packed, shares, *routing, False))
+                outputs.append(storage.multiply_slots(taken, packed, shares, *routing, False))
             y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
             bias = getattr(layer, prefix + "bias")
             return y if bias is None else y + bias[chosen] * (chosen >= 0).unsqueeze(2)
@@ -146,9 +148,7 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
         return inner
 
 
-def _order_loader(layer: Any, matrix: Matrix) -> Callable[..., bool]:
-    """vLLM's would keep one order for both gate and up, if it keeps any."""
-
+def _part_loader(layer: Any, matrix: Matrix, name: str) -> Callable[..., bool]:
     def load(
         param: Tensor,
         loaded_weight: Tensor,
@@ -158,8 +158,7 @@ def _order_loader(layer: Any, matrix: Matrix) -> Callable[..., bool]:
         return_success: bool = False,
     ) -> bool:
         if (expert := layer._map_global_expert_id_to_local_expert_id(expert_id)) >= 0:
-            param.data[expert, int(shard_id == "w3")].copy_(loaded_weight)
-            matrix.was_given_order = True
+            matrix.load_part(name, param.data[expert, int(shard_id == "w3")], loaded_weight)
         return bool(expert >= 0)
 
     vars(load)["supports_moe_loading"] = True

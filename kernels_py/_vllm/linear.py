@@ -12,6 +12,7 @@ from vllm.model_executor.parameter import BasevLLMParameter, PackedColumnParamet
 from kernels_py._checkpoints.layer import blaming
 from kernels_py._formats.fusion import Fusion
 from kernels_py._formats.interleave import interleave_columns
+from kernels_py._formats.registry import TILED_LAYOUTS
 from kernels_py._formats.weights import has_equal_runs, in_layout, take_columns
 from kernels_py._nn.linear import QuantLinear
 from kernels_py._nn.storage import Storage
@@ -57,27 +58,26 @@ class AwqKernelsLinearMethod(LinearMethodBase):
         # A shared expert runs inside vLLM's MoE op, where nothing is compiled.
         self._may_interleave = fusion.enable(self._config) and is_gated and "shared" not in self._prefix
         for name, slot in self._matrix.slots.items():
-            loader = (
-                self._load_order if name == self._matrix.format.order else extra_weight_attrs["weight_loader"]
-            )
+            loader = self._part_loader(name) if slot.n_axis is None else extra_weight_attrs["weight_loader"]
             layer.register_parameter(name, _parameter(slot, loader))
 
-    def _load_order(self, param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
-        """vLLM's loader would keep only the last part's."""
-        parts = loaded_shard_id if isinstance(loaded_shard_id, tuple) else [loaded_shard_id]
-        for part in parts:
-            if isinstance(part, str) and part not in _PART_OF:
-                if self._matrix.rule.needs_order:
+    def _part_loader(self, name: str) -> Callable[..., None]:
+        def load(param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
+            for part in loaded_shard_id if isinstance(loaded_shard_id, tuple) else [loaded_shard_id]:
+                if not isinstance(part, str) or part in _PART_OF:
+                    place = param.data[slice(None) if part is None else _PART_OF.get(part, part)]
+                    self._matrix.load_part(name, place, loaded_weight)
+                elif self._matrix.rule.needs_order:
                     raise ValueError(f"{self._prefix} has act-order, and the unknown part {part!r}")
-                continue
-            param.data[slice(None) if part is None else _PART_OF.get(part, part)].copy_(loaded_weight)
-        self._matrix.was_given_order = True
+
+        return load
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         with blaming(self._prefix):
             parts = self._matrix.read(*self._matrix.take(layer, self._dtype))
-            parts = [in_layout(part, "gemm") if has_equal_runs(part) else part for part in parts]
-            self._is_interleaved = self._may_interleave and len(parts) == 1 and parts[0].layout == "gemm"
+            if parts[0].layout not in TILED_LAYOUTS:
+                parts = [in_layout(part, "gemm") if has_equal_runs(part) else part for part in parts]
+            self._is_interleaved = self._may_interleave and len(parts) == 1 and parts[0].layout != "gptq"
             if self._is_interleaved:
                 half = parts[0].n // 2
                 parts = [interleave_columns(*(take_columns(parts[0], start, half) for start in (0, half)))]
@@ -88,7 +88,9 @@ class AwqKernelsLinearMethod(LinearMethodBase):
             names = [hold(layer, name, tensor) for name, tensor in operands]
             linear._storage.mark_prepared(linear, False)  # or it would keep the tensors that it has read
             self._matmuls.append((linear._storage, names))
-        settings = [storage.launch_settings() for storage, _ in self._matmuls]
+        settings = [
+            (storage.layout, storage.group_size, storage.launch_settings()) for storage, _ in self._matmuls
+        ]
         compile_cache.note(self._config, layer, self._prefix, self._is_interleaved, settings)
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:

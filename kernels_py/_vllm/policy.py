@@ -36,7 +36,7 @@ def role_on_this_device() -> Role:
     gpu = current_platform.get_device_name(torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     if not MEASURED_GPUS.search(gpu):
         return Role(False, f"no gain has been measured on the {gpu} ({SWITCH}=1 uses them throughout)")
-    for extension in extension_of_layout["gemm"], extension_of_layout["gptq"]:
+    for extension in (extension_of_layout[layout] for layout in ("gemm", "gptq", "int8")):
         if extension.module is None:
             return Role(False, extension.problem)
     return Role(True, f"they were measured faster on the {gpu}")

@@ -90,9 +90,10 @@ def matmuls_of(model, config, tokens):
             torch.autograd.profiler.profile(record_shapes=True) as profile,
         ):
             hidden = model(tokens, positions)
-    calls = [event for event in profile.function_events if event.name == "awq_kernels::awq_gemm"]
+    names = "awq_kernels::awq_gemm", "awq_kernels::tiled_gemm"
+    calls = [event for event in profile.function_events if event.name in names]
     return hidden, [
-        {"has_residual": bool(call.input_shapes[5]), "gate": call.concrete_inputs[6]} for call in calls
+        {"has_residual": bool(call.input_shapes[-2]), "gate": call.concrete_inputs[-1]} for call in calls
     ]
 
 
@@ -101,6 +102,8 @@ def run(job, result):
         "enforce_eager": True,
         "compilation_config": {"custom_ops": ["none"], "cudagraph_mode": "NONE", "compile_sizes": []},
     }
+    if DEVICE == "cpu":  # vLLM turns it on for NVFP4, but has it only on a GPU
+        options["compilation_config"]["pass_config"] = {"fuse_act_quant": False}
     options |= {"max_model_len": 64, "skip_tokenizer_init": True}
     options |= {"tensor_parallel_size": RANKS, "distributed_executor_backend": "mp"} | job["options"]
     with mock.patch.object(

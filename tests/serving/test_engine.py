@@ -14,6 +14,7 @@ import transformers
 from checkpoints import KINDS, edit_config, make_pair, some_tokens
 from kernels_py import load_model
 from kernels_py._cli import main
+from other_formats import WEIGHT_ONLY_KINDS
 from real_text import TEXT
 from support import FP16
 from vllm_runs import (
@@ -128,18 +129,31 @@ def test_what_stock_refuses_matches_load_model(where, tmp_path):
     }
     pairs = {name: tiny(tmp_path / name, *case) for name, case in cases.items()}
     jobs = {name: job(pair.packed, tokens=PROMPTS, setting="") for name, pair in pairs.items()}
-    jobs["experts"]["options"]["enforce_eager"] = True  # they are refused otherwise
     write_adapter(pairs["asymmetric"], tmp_path / "adapter")
     jobs["lora"] = job(
         pairs["asymmetric"].packed, tokens=PROMPTS, adapter=tmp_path / "adapter", enable_lora=True
     )
     models = {name: load_model(pair.packed, device="cuda", dtype=FP16) for name, pair in pairs.items()}
-    models["lora"] = peft.PeftModel.from_pretrained(pairs["asymmetric"].twin("cuda"), tmp_path / "adapter")
+    twins = {name: pair.twin() for name, pair in pairs.items()}
+    twins["lora"] = peft.PeftModel.from_pretrained(pairs["asymmetric"].twin(), tmp_path / "adapter")
+    results = run_engines(where[0], tmp_path, jobs)
+    assert all(quantized_methods(result) <= OURS for result in results.values())
+    errors = {  # the twins show which side is wrong
+        f"{name} from {side}": error_against(reference, results[name])
+        for side, references in (("load_model", models), ("its twin", twins))
+        for name, reference in references.items()
+    }
+    print(errors)
+    assert all(error < LOGPROB_ERROR for error in errors.values()), errors
+
+
+def test_other_number_types_match_their_twins(where, tmp_path):
+    names = "int8", "fp8-by-channel", "mxfp4", "nvfp4"
+    pairs = {name: make_pair(tmp_path / name, WEIGHT_ONLY_KINDS[name], head_dim=64) for name in names}
+    jobs = {name: job(pair.packed, tokens=PROMPTS) for name, pair in pairs.items()}
     for name, result in run_engines(where[0], tmp_path, jobs).items():
-        assert quantized_methods(result) <= OURS
-        error = error_against(models[name], result)
-        print(f"{name}: {error:.5f} from load_model")
-        assert error < LOGPROB_ERROR, name
+        assert quantized_methods(result) == {"AwqKernelsLinearMethod"}
+        assert error_against(pairs[name].twin(), result) < LOGPROB_ERROR, name
 
 
 def test_a_compile_cache_replays_only_its_own_graphs(where, tmp_path):

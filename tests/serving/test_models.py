@@ -18,8 +18,11 @@ from checkpoints import (
     make_pair,
     random_layer,
     read_tensors,
+    token_errors,
     write_tensors,
 )
+from other_formats import FP8_BY_BLOCKS, NVFP4_WITH_INPUT_SCALES
+from other_formats import WEIGHT_ONLY_KINDS as OTHER_TYPES
 from support import BF16, FP16, ROOT
 from vllm_runs import (
     OURS,
@@ -28,7 +31,6 @@ from vllm_runs import (
     job,
     quantized_methods,
     run_models,
-    token_errors,
     write_adapter,
 )
 
@@ -46,17 +48,31 @@ TWINS = {  # by make_pair's arguments
     "mixtral-an-order-for-each-part": {"kind": "act_order", "model": "mixtral", "shares_order": False},
     "qwen2_moe-shared-expert": {"kind": "awq", "model": "qwen2_moe"},
     "llama-short-last-group": {"kind": "gptq", "intermediate_size": 272},
+    **{f"qwen2-{name}": {"kind": kind, "model": "qwen2"} for name, kind in OTHER_TYPES.items()},
+    "llama-act_order-8-for-each-part": {"kind": OTHER_TYPES["act_order-8"], "shares_order": False},
+    "llama-fp8-by-blocks": {"kind": FP8_BY_BLOCKS, "head_dim": 64},
+    "llama-nvfp4-with-input-scales": {"kind": NVFP4_WITH_INPUT_SCALES},
+    "phi3-nvfp4-fused-in-the-file": {"kind": OTHER_TYPES["nvfp4"], "model": "phi3"},
+    **{
+        f"mixtral-{name}": {"kind": OTHER_TYPES[name], "model": "mixtral"}
+        for name in ("gptq-3", "gptq-8", "act_order-8")
+    },
     "llama-bf16": {"kind": "awq", "dtype": BF16},
     "mixtral-bf16": {"kind": "compressed", "model": "mixtral", "dtype": BF16},
 }
-COMPILED = {"llama-awq": 1, "gemma-gptq": 2, "qwen2-act_order": 0}  # with the gate that is fused
+COMPILED = {
+    "llama-awq": 1,
+    "gemma-gptq": 2,
+    "qwen2-act_order": 0,
+    "llama-nvfp4": 1,
+}  # with the gate that is fused
 WRITERS = Path(os.environ.get("AWQ_KERNELS_TEST_CHECKPOINTS", ROOT.parent / "shared" / "checkpoints"))
 WRITTEN = [
     *("gm-4bit-actorder-fp16", "gm-4bit-asym", "gm-4bit-asym-zero0", "gm-4bit-asym-zero0-v2", "gm-4bit-sym"),
     *("gm-awq", "ar-awq-sym", "ar-gptq-sym", "old-ar-gptq-qwen3moe", "quark-awq-signed"),
-    *("ct-w4a16-gptq", "ct-qwen3moe-asym", "old-ct-actorder-group"),
+    *("ct-w4a16-gptq", "ct-qwen3moe-asym", "old-ct-actorder-group", "gm-mixed-4-8"),
+    *("gm-3bit", "gm-8bit", "ct-w8a16", "ct-mxfp4a16", "ct-nvfp4a16"),
 ]
-MIXED = "gm-mixed-4-8"
 needs_the_writers = pytest.mark.skipif(
     not WRITERS.is_dir(), reason="needs the quantizers' checkpoints in AWQ_KERNELS_TEST_CHECKPOINTS"
 )
@@ -136,13 +152,17 @@ def runs(where, tmp_path_factory):
     }
     for name in COMPILED:
         model, kind = name.split("-")
-        pairs[f"compiled {name}"] = pair = make_pair(work / f"compiled-{name}", kind, model, head_dim=32)
+        pairs[f"compiled {name}"] = pair = make_pair(
+            work / f"compiled-{name}", OTHER_TYPES.get(kind, kind), model, head_dim=32
+        )
         jobs[f"compiled {name}"] = job(pair.packed, enforce_eager=False)
     awq, act_order = pairs["qwen2-awq"], pairs["qwen2-act_order"]
     pairs["other"] = make_pair(work / "other", "act_order", "qwen2")
     write_adapter(act_order, work / "adapter")
-    eight_bits = gptq(desc_act=True, dynamic={r"+:.*\.down_proj": {"bits": 8}})
+    five_bits = gptq(desc_act=True, dynamic={r"+:.*\.down_proj": {"bits": 5}})
+    pairs["partly vLLM's"] = partly = make_pair(work / "partly", "gptq_symmetric")
     with_a_setting_that_vllm_ignores = gptq(sym=True, dynamic={r"+:.*\.down_proj": {"act_bits": 8}})
+    edit_config(partly.packed, quantization_config=with_a_setting_that_vllm_ignores)
     pairs["biases"] = with_expert_biases(work / "biases")
     pairs["gelu"] = make_pair(work / "gelu", "awq", "mixtral", hidden_act="gelu")
     jobs |= {
@@ -151,6 +171,7 @@ def runs(where, tmp_path_factory):
         "adapter": job(act_order.packed, adapter=work / "adapter", enable_lora=True),
         "reload": job(act_order.packed, reload=pairs["other"].packed),
         "dummy": job(act_order.packed, load_format="dummy"),
+        "dummy nvfp4": job(pairs["qwen2-nvfp4"].packed, load_format="dummy"),
         "dummy experts": job(pairs["qwen3_moe-gptq_symmetric"].packed, load_format="dummy"),
         "unasked, refused": job(act_order.packed, setting=""),
         "unasked": job(awq.packed, setting=""),
@@ -158,18 +179,13 @@ def runs(where, tmp_path_factory):
         "offloaded": job(awq.packed, cpu_offload_gb=1),
         "dense": job(awq.dense),
         "not symmetric": job(mislabelled(work / "not-symmetric", "gptq", gptq(sym=True))),
-        "partly vLLM's": job(
-            mislabelled(work / "partly", "gptq_symmetric", with_a_setting_that_vllm_ignores)
-        ),
+        "partly vLLM's": job(partly.packed),
         "no g_idx": job(without_g_idx(work / "no-g_idx")),
-        "nobody's": job(mislabelled(work / "nobodys", "act_order", eight_bits)),
-        "compiled act-order experts": job(
-            pairs["mixtral-an-order-for-each-part"].packed, enforce_eager=False
-        ),
+        "nobody's": job(mislabelled(work / "nobodys", "act_order", five_bits)),
         "experts with LoRA": job(pairs["qwen3_moe-gptq"].packed, enable_lora=True),
     }
     if WRITERS.is_dir():
-        for name in *WRITTEN, MIXED:
+        for name in WRITTEN:
             tokens = load_file(WRITERS / name / "expected.safetensors")["input_ids"][0]
             # vLLM would read the expected logits as weights.
             shutil.copytree(WRITERS / name, work / name, ignore=shutil.ignore_patterns("expected.*"))
@@ -197,7 +213,9 @@ def test_a_quantizers_file_gives_its_logits_and_load_models(runs, name):
         assert token_errors(runs.of[name]["logits"], wanted).quantile(0.75 if "moe" in name else 1.0) <= 0.006
 
 
-@pytest.mark.parametrize("name", ["qwen2-awq", "qwen2-act_order", "qwen3_moe-gptq", "qwen3_moe-compressed"])
+@pytest.mark.parametrize(
+    "name", ["qwen2-awq", "qwen2-act_order", "qwen3_moe-gptq", "qwen3_moe-compressed", "qwen2-mxfp4"]
+)
 def test_the_weights_are_held_once(runs, name):
     stored = sum(tensor.nbytes for tensor in read_tensors(runs.pairs[name].packed).values())
     assert 0.9 * stored < runs.of[name]["bytes"] < 1.1 * stored
@@ -209,7 +227,7 @@ def test_a_compiled_model_fuses_what_it_can(runs, name, gate):
     assert_is_twin(result, runs.pairs[f"compiled {name}"].twin())
     matmuls = result["matmuls"]
     assert [call["gate"] for call in matmuls if call["gate"]] == ([gate] * 2 if gate else [])
-    if name == "llama-awq":  # vLLM's own Gemma adds within a norm of another kind
+    if name.startswith("llama"):  # vLLM's own Gemma adds within a norm of another kind
         assert sum(call["has_residual"] for call in matmuls) == 4
 
 
@@ -237,7 +255,7 @@ def test_vllm_can_reload_other_weights(runs):
     assert_is_twin(runs.of["reload"], runs.pairs["other"].twin())
 
 
-@pytest.mark.parametrize("name", ["dummy", "dummy experts"])
+@pytest.mark.parametrize("name", ["dummy", "dummy nvfp4", "dummy experts"])
 def test_dummy_weights_run(runs, name):
     assert quantized_methods(runs.of[name]) <= OURS
     assert runs.of[name]["logits"].isfinite().all()
@@ -276,13 +294,10 @@ def test_a_layer_that_it_cannot_run_goes_to_vllm(runs):
     assert {"AwqKernelsLinearMethod", "AutoGPTQLinearMethod"} <= runs.of["partly vLLM's"]["methods"]
 
 
-@needs_the_writers
 def test_its_layers_and_vllms_run_in_one_model(runs):
     if runs.device == "cpu":
         pytest.skip("needs a CUDA GPU for vLLM's own kernels")
-    assert quantized_methods(runs.of[MIXED]) == {"AwqKernelsLinearMethod", "AutoGPTQLinearMethod"}
-    expected = load_file(WRITERS / MIXED / "expected.safetensors")["logits"][0]
-    assert token_errors(runs.of[MIXED]["logits"], expected).max() <= 0.006
+    assert_is_twin(runs.of["partly vLLM's"], runs.pairs["partly vLLM's"].twin())
 
 
 @pytest.mark.parametrize(
@@ -291,7 +306,6 @@ def test_its_layers_and_vllms_run_in_one_model(runs):
         ("not symmetric", "_proj: the config calls it symmetric, but its zero points are not"),
         ("no g_idx", "the config calls for g_idx"),
         ("nobody's", "Nor can autoawq-kernels run model.layers.0.mlp.down_proj"),
-        ("compiled act-order experts", "experts with act-order run only with --enforce-eager"),
         ("experts with LoRA", "its experts have is_lora_enabled"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from checkpoints import edit_config, gptq, make_pair
+from other_formats import WEIGHT_ONLY_KINDS
 from vllm_runs import OURS, assert_is_twin, job, quantized_methods, run_models
 
 CASES = {
@@ -19,6 +20,11 @@ CASES = {
     "llama-by-channel": {"kind": "gptq", "group_size": lambda _: -1},
     **{f"mixtral-{kind}": {"kind": kind, "model": "mixtral"} for kind in ("awq", "gptq", "compressed")},
     "mixtral-by-channel": {"kind": "gptq", "model": "mixtral", "group_size": lambda _: -1},
+    **{
+        f"qwen2-{name}": {"kind": WEIGHT_ONLY_KINDS[name], "model": "qwen2"}
+        for name in ("gptq-3", "int8", "fp8-by-channel", "fp8-by-tensor", "nvfp4")
+    },
+    "mixtral-gptq-3": {"kind": WEIGHT_ONLY_KINDS["gptq-3"], "model": "mixtral"},
     "qwen2_moe-expert-parallel": {"kind": "awq", "model": "qwen2_moe"},
     "mixtral-act_order-expert-parallel": {"kind": "act_order", "model": "mixtral"},
 }
