@@ -85,8 +85,8 @@ def test_it_converts_into_each_format_that_can_hold_it(tmp_path, cli, device, na
         assert_gives_the_writers_logits(load_model(tmp_path, device=device), name)
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_other_number_types_hold_in_float16(device, name):
+@pytest.mark.parametrize("name", FOUR_BITS + OTHERS)
+def test_it_holds_in_float16(device, name):
     assert_gives_the_writers_logits(load_model(FOLDER / name, device=device, dtype=FP16), name)
 
 
