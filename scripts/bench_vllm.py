@@ -1,6 +1,7 @@
 """Times vLLM's engine on random weights, with its own kernels and with the plug-in.
 
-The engines start side by side, and are timed one after the other.
+A checkpoint's engines start side by side, and are timed one after the other. Checkpoints take turns,
+because the engines of several would not fit on one GPU.
 """
 
 import argparse
@@ -74,30 +75,38 @@ def measure(label: str, folder: Path, settings: dict[str, str], ready: Barrier, 
         ready.wait()  # ending would disturb the others
 
 
+def compare(folder: Path, kernels: list[str]) -> bool:
+    """Times one checkpoint with each choice of kernels, and says whether every engine finished."""
+    spawn = multiprocessing.get_context("spawn")
+    ready, turn = spawn.Barrier(len(kernels)), spawn.Lock()
+    engines = [
+        spawn.Process(target=measure, args=(f"{folder.name} {kernel}", folder, KERNELS[kernel], ready, turn))
+        for kernel in kernels
+    ]
+    for engine in engines:
+        engine.start()
+    wait([engine.sentinel for engine in engines])
+    ready.abort()  # if that one has failed, the others would wait for ever
+    for engine in engines:
+        engine.join()
+    return not any(engine.exitcode for engine in engines)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--formats", nargs="+", choices=checkpoint.CONFIGS, default=["awq"])
     parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=list(KERNELS))
-    arguments, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
-    cases, engines = list(itertools.product(arguments.models, arguments.formats)), []
-    meeting = spawn.Barrier(len(cases) * len(arguments.kernels)), spawn.Lock()
+    arguments, finished = parser.parse_args(), []
     print(torch.cuda.get_device_name(), flush=True)
-    with tempfile.TemporaryDirectory() as root:
-        for name, number in cases:
+    for name, number in itertools.product(arguments.models, arguments.formats):
+        with tempfile.TemporaryDirectory() as root:
             (folder := Path(root, f"{name}-{number}")).mkdir()
             dtype = torch.float16 if number == "awq" else torch.bfloat16  # as such files mostly are
             checkpoint.write_checkpoint(folder, SHAPES[name], 128, dtype, torch.device("cuda"), number)
             torch.cuda.empty_cache()
-            for kernel in arguments.kernels:
-                job = f"{folder.name} {kernel}", folder, KERNELS[kernel], *meeting
-                engines.append(spawn.Process(target=measure, args=job))
-                engines[-1].start()
-        wait([engine.sentinel for engine in engines])
-        meeting[0].abort()  # if that one has failed, the others would wait for ever
-        for engine in engines:
-            engine.join()
-    return any(engine.exitcode for engine in engines)
+            finished.append(compare(folder, arguments.kernels))
+    return not all(finished)
 
 
 if __name__ == "__main__":
