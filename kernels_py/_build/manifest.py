@@ -20,6 +20,7 @@ class Layout(NamedTuple):
     # Otherwise its op is named STEM, and has the standard schema and binding.
     has_own_binding: bool = False
     has_grouped_gemm: bool = False  # for all of an MoE's experts at once
+    has_fp8_activations: bool = False  # on Hopper
     number: str = ""  # which sets apart the layouts of one stem
 
     @property
@@ -33,13 +34,13 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    "gemm": Layout("awq_gemm", "_awq_ext", has_own_binding=True, has_grouped_gemm=True),
+    "gemm": Layout("awq_gemm", "_awq_ext", has_own_binding=True, has_grouped_gemm=True, has_fp8_activations=True),
     "gemv": Layout("awq_gemv", "_awq_ext"),
     "gemv_fast": Layout("awq_gemv_fast", "_awq_v2_ext", has_own_binding=True),
-    "gptq": Layout("gptq", "_exl_ext", has_own_binding=True),
+    "gptq": Layout("gptq", "_exl_ext", has_own_binding=True, has_fp8_activations=True),
     "exl2": Layout("exl2", "_exlv2_ext", has_own_binding=True),
     **{  # in the order of Number in tiled.h
-        name: Layout("tiled", "_tiled_ext", has_own_binding=True, has_grouped_gemm=True, number=name)
+        name: Layout("tiled", "_tiled_ext", has_own_binding=True, has_grouped_gemm=True, has_fp8_activations=name == "fp8", number=name)
         for name in ("int8", "int3", "int2", "fp8", "mxfp4", "nvfp4")
     },
 }

@@ -18,6 +18,7 @@ from kernels_py._base.arguments import (
 from kernels_py._formats import awq_gemm as gemm
 from kernels_py._formats import reference
 from kernels_py._formats.common import Slabs
+from kernels_py._formats.fusion import Fusion
 from kernels_py._ops.define import define
 from kernels_py._ops.routing import expect_count, expect_indices, most_blocks
 from kernels_py._runtime.native import extensions
@@ -25,7 +26,7 @@ from kernels_py._runtime.native import extensions
 BLOCK_SIZE = 16
 SCHEMA = (
     "Tensor topk_weights, Tensor sorted_token_ids, Tensor expert_ids, Tensor num_tokens_post_padded, "
-    "bool mul_weights"
+    "bool mul_weights, int gate=0"
 )
 _NO_EXPERT = -1
 
@@ -38,6 +39,7 @@ class Slots(NamedTuple):
     expert_ids: Tensor
     num_tokens_post_padded: Tensor
     mul_weights: bool
+    gate: int = 0  # as in Fusion
 
     def expect_on_device_of(self, x: Tensor, qweight: Tensor) -> None:
         expect_on_device_of("qweight", qweight, x=x, **dict(zip(self._fields, self[:4], strict=False)))
@@ -53,7 +55,10 @@ class Slots(NamedTuple):
         expect_indices("expert_ids", self.expert_ids)
         expect_count("num_tokens_post_padded", self.num_tokens_post_padded)
         expect_size("T * k", tokens * top, Limit.WIDTH)
-        return x.new_empty(tokens, top, n)
+        width = Fusion(gate=self.gate).check(x, n)
+        if self.gate and self.mul_weights:
+            reject("mul_weights", "False, with a gate", "True")
+        return x.new_empty(tokens, top, width)
 
     @torch.no_grad()
     def fill(self, y: Tensor, x: Tensor, experts: int, slabs_of: Callable[[int], Slabs]) -> Tensor:
@@ -63,7 +68,7 @@ class Slots(NamedTuple):
         for expert in owners[owners != _NO_EXPERT].unique().tolist():
             slots = (owners == expert).nonzero(as_tuple=True)
             total = y.new_empty(len(slots[0]), y.shape[2], dtype=torch.float32)
-            reference.matmul(total, rows[slots], slabs_of(expert))
+            reference.matmul(total, rows[slots], slabs_of(expert), None, Fusion(gate=self.gate))
             y[slots] = (total * self.topk_weights[slots].unsqueeze(1) if self.mul_weights else total).to(
                 y.dtype
             )
