@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kernels_py._formats.activations import FP8_ALWAYS, SIXTEEN_BITS, quantize
 from kernels_py._formats.common import Slabs
 from kernels_py._formats.fusion import NO_FUSION, Fusion
 
@@ -17,10 +18,16 @@ def dequantize(dense: Tensor, slabs: Slabs, sources: Tensor | None = None) -> Te
 
 @torch.no_grad()
 def matmul(
-    y: Tensor, x: Tensor, slabs: Slabs, sources: Tensor | None = None, fusion: Fusion = NO_FUSION
+    y: Tensor,
+    x: Tensor,
+    slabs: Slabs,
+    sources: Tensor | None = None,
+    fusion: Fusion = NO_FUSION,
+    activations: int = SIXTEEN_BITS,
 ) -> Tensor:
     """Row j of the weights meets column `sources[j]` of x, or zero if there is no such column."""
     wide = x.float().contiguous()  # a copy, so y may be x
+    wide, row_scales = quantize(wide) if activations == FP8_ALWAYS else (wide, None)  # never faster here
     if sources is not None:
         width = x.shape[1]
         wide = torch.nn.functional.pad(wide, (0, 1)).index_select(1, _or_past_the_end(sources, width))
@@ -28,7 +35,8 @@ def matmul(
     fusion, pair = Fusion(bias, residual, fusion.gate), 2 if fusion.gate else 1  # copies too
     with torch.autocast(x.device.type, enabled=False):  # it would round the weights to 16 bits
         for columns, weights in slabs:
-            y[:, columns.start // pair : columns.stop // pair] = fusion.apply(wide @ weights, columns)
+            sums = wide @ weights if row_scales is None else wide @ weights * row_scales
+            y[:, columns.start // pair : columns.stop // pair] = fusion.apply(sums, columns)
     return y
 
 

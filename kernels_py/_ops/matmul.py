@@ -18,8 +18,8 @@ from kernels_py._base.arguments import (
     reject,
 )
 from kernels_py._build import manifest
+from kernels_py._formats import activations, exl2, gptq, reference
 from kernels_py._formats import awq_gemm as gemm
-from kernels_py._formats import exl2, gptq, reference
 from kernels_py._formats.common import Slabs
 from kernels_py._formats.fusion import SCHEMA as FUSION
 from kernels_py._formats.fusion import Fusion
@@ -30,8 +30,21 @@ from kernels_py._runtime.native import extension_of_layout
 from kernels_py._runtime.tuning import advisor
 
 
+def split_options(
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate: int = 0,
+    mode: int = activations.SIXTEEN_BITS,
+) -> tuple[Fusion, int]:
+    """An op's optional arguments, of which the dispatcher passes only some."""
+    return Fusion(bias, residual, gate), mode
+
+
 def _multiplying_by(slabs: Callable[..., Slabs], operands: int) -> Callable[..., Tensor]:
-    return lambda y, x, *rest: reference.matmul(y, x, slabs(*rest[:operands]), None, Fusion(*rest[operands:]))
+    def fill(y: Tensor, x: Tensor, *rest: Any) -> Tensor:
+        return reference.matmul(y, x, slabs(*rest[:operands]), None, *split_options(*rest[operands:]))
+
+    return fill
 
 
 def _check_x(x: Tensor, qweight: Tensor, scales: Tensor) -> None:
@@ -54,11 +67,14 @@ def _check_out(out: Tensor, x: Tensor, n: int, fusion: Fusion) -> None:
     expect_shape("out", out, [x.shape[0], fusion.check(x, n)])
 
 
-def _gemm_output(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, *fusion: Any) -> Tensor:
+def _gemm_output(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, *options: Any) -> Tensor:
+    fusion, mode = split_options(*options)
     gemm.check(qweight, scales, qzeros, allow_experts=False)
     _check_x(x, qweight, scales)
     _check_rows(x, qweight.shape[0])
-    return x.new_empty(x.shape[0], Fusion(*fusion).check(x, scales.shape[1]))
+    width = fusion.check(x, scales.shape[1])
+    activations.check(mode)
+    return x.new_empty(x.shape[0], width)
 
 
 def _dequantize_output(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
@@ -92,8 +108,9 @@ def _check_gptq(
     group_size: int,
     sources: Tensor | None,
     out: Tensor,
-    *fusion: Any,
+    *options: Any,
 ) -> None:
+    fusion, mode = split_options(*options)
     gptq.check(qweight, scales, qzeros, group_size)
     _check_x(x, qweight, scales)
     if sources is None:
@@ -102,7 +119,8 @@ def _check_gptq(
         expect_same_device("sources", sources, "qweight", qweight)
         expect_dtype("sources", sources, [torch.int32])
         expect_shape("sources", sources, [8 * qweight.shape[0]])
-    _check_out(out, x, qweight.shape[1], Fusion(*fusion))
+    _check_out(out, x, qweight.shape[1], fusion)
+    activations.check(mode)
 
 
 def _fill_gptq(
@@ -114,10 +132,10 @@ def _fill_gptq(
     group_size: int,
     sources: Tensor | None,
     out: Tensor,
-    *fusion: Any,
+    *options: Any,
 ) -> None:
     slabs = INT4_LAYOUTS["gptq"].slabs(qweight, scales, qzeros, group_size)
-    reference.matmul(out, x, slabs, sources, Fusion(*fusion))
+    reference.matmul(out, x, slabs, sources, *split_options(*options))
 
 
 def _check_exl2(
@@ -146,7 +164,7 @@ def _fill_exl2(
 
 
 awq_gemm = define(
-    f"awq_gemm(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, {FUSION}) -> Tensor",
+    f"awq_gemm(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, {FUSION}, {activations.SCHEMA}) -> Tensor",
     extension_of_layout["gemm"],
     _gemm_output,
     _multiplying_by(gemm.slabs, 3),
@@ -167,7 +185,7 @@ awq_gemv = STANDARD["gemv"]
 awq_gemv_fast = STANDARD["gemv_fast"] = _define_standard(INT4_LAYOUTS["gemv_fast"], "int?")
 gptq_gemm = define(
     "gptq_gemm(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, int group_size, Tensor? sources, "
-    f"Tensor(a!) out, {FUSION}) -> ()",
+    f"Tensor(a!) out, {FUSION}, {activations.SCHEMA}) -> ()",
     extension_of_layout["gptq"],
     _check_gptq,
     _fill_gptq,

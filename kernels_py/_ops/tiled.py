@@ -19,14 +19,15 @@ from kernels_py._base.arguments import (
     expect_width,
     reject,
 )
-from kernels_py._formats import reference
+from kernels_py._build import manifest
+from kernels_py._formats import activations, reference
 from kernels_py._formats.common import Slabs
 from kernels_py._formats.fusion import SCHEMA as FUSION
-from kernels_py._formats.fusion import Fusion
 from kernels_py._formats.registry import TILED_LAYOUTS
 from kernels_py._formats.tiled_codes import STAGE
 from kernels_py._ops import grouped
 from kernels_py._ops.define import define
+from kernels_py._ops.matmul import split_options
 from kernels_py._runtime.native import extensions
 
 NUMBERS = list(TILED_LAYOUTS)
@@ -77,7 +78,8 @@ def _slabs(
 
 
 def _gemm_output(x: Tensor, *arguments: Any) -> Tensor:
-    weights, (sources, *fusion) = arguments[:6], arguments[6:]
+    weights, (sources, *options) = arguments[:6], arguments[6:]
+    fusion, mode = split_options(*options)
     n, qweight, k = _check_weights(*weights), weights[0], weights[4]
     _check_activations(x, qweight)
     expect_width(x, k)
@@ -88,11 +90,13 @@ def _gemm_output(x: Tensor, *arguments: Any) -> Tensor:
         expect_shape("sources", sources, [k])
         if k % 8 != 0:
             reject("sources", "None, unless K is a multiple of 8", "a tensor")
-    return x.new_empty(x.shape[0], Fusion(*fusion).check(x, n))
+    width = fusion.check(x, n)
+    activations.check(mode, manifest.LAYOUTS[NUMBERS[weights[3]]].has_fp8_activations)
+    return x.new_empty(x.shape[0], width)
 
 
 def _fill_gemm(y: Tensor, x: Tensor, *arguments: Any) -> Tensor:
-    return reference.matmul(y, x, _slabs(*arguments[:6]), arguments[6], Fusion(*arguments[7:]))
+    return reference.matmul(y, x, _slabs(*arguments[:6]), arguments[6], *split_options(*arguments[7:]))
 
 
 def _dense_output(*arguments: Any) -> Tensor:
@@ -121,7 +125,7 @@ def _fill_grouped(y: Tensor, x: Tensor, *arguments: Any) -> Tensor:
 
 _extension = extensions["_tiled_ext"]
 tiled_gemm = define(
-    f"tiled_gemm(Tensor x, {_WEIGHTS}, Tensor? sources, {FUSION}) -> Tensor",
+    f"tiled_gemm(Tensor x, {_WEIGHTS}, Tensor? sources, {FUSION}, {activations.SCHEMA}) -> Tensor",
     _extension,
     _gemm_output,
     _fill_gemm,
