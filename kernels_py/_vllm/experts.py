@@ -1,6 +1,6 @@
 """vLLM's routed experts, as grouped GEMMs. vLLM routes the tokens, and adds up the ranks' results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,11 +12,12 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 
 from kernels_py._checkpoints.formats import FORMATS
 from kernels_py._checkpoints.layer import blaming
-from kernels_py._nn.linear import QuantLinear
-from kernels_py._nn.storage import Storage
-from kernels_py._ops.activation import silu_and_mul
+from kernels_py._formats.fusion import GATES
+from kernels_py._formats.registry import TILED_LAYOUTS
+from kernels_py._formats.weights import Weights
+from kernels_py._nn.experts import gate_and_factor, through_experts
 from kernels_py._ops.grouped import BLOCK_SIZE
-from kernels_py._ops.routing import MAX_EXPERTS, blank_routing, moe_align, sum_slots
+from kernels_py._ops.routing import MAX_EXPERTS, blank_routing, sum_slots
 from kernels_py._vllm import compile_cache
 from kernels_py._vllm.matrix import Matrix, Packing, Slot, hold
 from kernels_py._vllm.stacks import stacked
@@ -72,7 +73,9 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
                 raise ValueError(f"a rank's experts would have uneven groups{cure}")
             if has_rival:
                 matrix.expect_tensor_cores(moe.in_dtype)
-        self._stacks: dict[str, list[tuple[Storage, list[str]]]] = {}  # with the names of their operands
+        self._activation = moe.activation.value
+        self._gate = GATES.index(self._activation) if self._activation in GATES else 0
+        self._stacks: list[tuple[Weights, dict[str, str]]] = []  # with the layer's names for their tensors
 
     def get_fused_moe_quant_config(self, layer: nn.Module) -> None:
         return None
@@ -95,18 +98,21 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
                 layer.register_parameter(prefix + name, parameter)
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        self._stacks = []
         for prefix, matrix in self._matrices.items():
-            with blaming(layer.layer_name):
-                stacks = stacked(matrix, *matrix.take(layer, self._dtype, prefix))
-            self._stacks[prefix] = []
-            for number, (layout, k, n, group_size, tensors) in enumerate(stacks):
-                blank = QuantLinear(k, n, False, layout=layout, group_size=group_size, device="meta")
-                names, keys = matrix.operand_names(number, prefix), [*blank._weight_names[:3], "sources"]
-                for name, key in zip(names, keys, strict=True):
-                    hold(layer, name, tensors.get(key))
-                self._stacks[prefix].append((blank._storage, names))
             bias = layer._parameters.pop(prefix + "bias", None)
-            hold(layer, prefix + "bias", bias.data if bias is not None and bias.any() else None)
+            bias = bias.data if bias is not None and bias.any() else None
+            with blaming(layer.layer_name):
+                stacks = stacked(matrix, *matrix.take(layer, self._dtype, prefix), bias)
+            for number, stack in enumerate(stacks):
+                third = "column_scales" if stack.layout in TILED_LAYOUTS else "qzeros"
+                keys = "qweight", "scales", third, "sources"
+                names = dict(zip(keys, matrix.operand_names(number, prefix), strict=True))
+                names["bias"] = f"{prefix}bias_{number}" if number else f"{prefix}bias"
+                for key, name in names.items():
+                    hold(layer, name, stack.tensors.get(key))
+                held = {key: name for key, name in names.items() if key in stack.tensors}
+                self._stacks.append((stack._replace(tensors={}), held))
         compile_cache.note(self._config, layer, layer.layer_name)
 
     def apply(
@@ -119,33 +125,22 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
         shared_experts_input: Any,
     ) -> Tensor:
         """The runner calls the shared experts itself."""
-        chosen, shares = topk_ids.int(), topk_weights.float()
+        chosen, shares = topk_ids, topk_weights.float()
+        if chosen.dtype != torch.int64:  # some routers give unsigned ones
+            chosen = chosen.int()
         if layer.expert_map is not None:  # another rank's expert becomes -1, whose slots get zeros
             chosen = layer.expert_map[chosen].where(chosen >= 0, -1)
+        stacks = [
+            Weights(*stack[:4], {key: getattr(layer, name) for key, name in names.items()})
+            for stack, names in self._stacks
+        ]
         routing = blank_routing(chosen, layer.local_num_experts, BLOCK_SIZE)
-        moe_align(chosen, layer.local_num_experts, BLOCK_SIZE, *routing)
+        slots = through_experts(stacks, x, chosen, shares, routing, self._gate, self._activated)
+        return sum_slots(slots, shares, False, None)
 
-        def multiply(prefix: str, rows: Tensor) -> Tensor:
-            outputs = []
-            for storage, names in self._stacks[prefix]:
-                *packed, sources = (getattr(layer, name) for name in names)
-                taken = rows
-                if sources is not None:  # each expert has its rows in an order of its own
-                    taken = rows.expand(-1, chosen.shape[1], -1).gather(2, sources[chosen])
-                outputs.append(storage.multiply_slots(taken, packed, shares, *routing, False))
-            y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
-            bias = getattr(layer, prefix + "bias")
-            return y if bias is None else y + bias[chosen] * (chosen >= 0).unsqueeze(2)
-
-        inner = self._gated(multiply("w13_", x.unsqueeze(1)))
-        return sum_slots(multiply("w2_", inner), shares, False, None)
-
-    def _gated(self, both: Tensor) -> Tensor:
-        gate, up = both.chunk(2, 2)
-        if (activation := self.moe.activation.value) != "silu":
-            return _ACTIVATIONS[activation](gate) * up
-        silu_and_mul(both, inner := both.new_empty(gate.shape))
-        return inner
+    def _activated(self, outputs: Sequence[Tensor]) -> Tensor:
+        gate, factor = gate_and_factor(outputs)
+        return _ACTIVATIONS[self._activation](gate) * factor
 
 
 def _part_loader(layer: Any, matrix: Matrix, name: str) -> Callable[..., bool]:

@@ -1,52 +1,38 @@
 """Repacks a matrix of each expert for the grouped GEMM."""
 
-import torch
 from torch import Tensor
 
 from kernels_py._formats.layout import Tensors
-from kernels_py._formats.registry import TILED_LAYOUTS
-from kernels_py._formats.weights import Weights, in_layout
-from kernels_py._ops.matrices import GptqMatrix
+from kernels_py._formats.stackable import fit_of
+from kernels_py._formats.stacks import as_a_stack, blank_stack, interleave_halves, overwrite, part_of, passes
+from kernels_py._formats.weights import Weights
 from kernels_py._vllm.matrix import Matrix
 
-_WEIGHTS_PER_PASS = 1 << 26  # repacked at once, which takes several bytes for each
 
-
-def stacked(matrix: Matrix, tensors: Tensors, orders: Tensor | None) -> list[Weights]:
-    """With a leading axis of experts: once, or once for each part that has an act-order of its own."""
+def stacked(matrix: Matrix, tensors: Tensors, orders: Tensor | None, bias: Tensor | None) -> list[Weights]:
+    """One, with a gate's columns and its factors' in turn; or one for each part that has its own order."""
     experts, stacks = len(tensors[matrix.format.codes]), list[Weights]()
-    goes_one_by_one = orders is not None or matrix.format.repacks
-    step = 1 if goes_one_by_one else max(1, _WEIGHTS_PER_PASS // (matrix.rows * sum(matrix.widths)))
-    for start in range(0, experts, step):
-        run, axes = slice(start, start + step), {name: matrix.slots[name].n_axis or 0 for name in tensors}
+    runs = list(passes(experts, matrix.rows * sum(matrix.widths)))
+    if orders is not None or matrix.format.repacks:
+        runs = [slice(expert, expert + 1) for expert in range(experts)]
+    axes = {name: matrix.slots[name].n_axis or 0 for name in tensors}
+    for run in runs:
         side_by_side = {
             name: tensors[name][run].movedim(0, axis).flatten(axis, axis + 1) for name, axis in axes.items()
         }
-        for number, part in enumerate(matrix.read(side_by_side, None if orders is None else orders[start])):
-            packed, count = _for_the_grouped_gemm(part, orders is not None), min(step, experts - start)
-            own = {name: t.unflatten(-1, (count, -1)).movedim(-2, 0) for name, t in packed.tensors.items()}
-            if start == 0:
-                blanks = {name: t.new_empty(experts, *t.shape[1:]) for name, t in own.items()}
-                stacks.append(packed._replace(n=packed.n // count, tensors=blanks))
-            for name, tensor in own.items():
-                stacks[number].tensors[name][run] = tensor
+        for number, part in enumerate(
+            matrix.read(side_by_side, None if orders is None else orders[run.start])
+        ):
+            fit = fit_of(part)
+            if fit is None or (fit.depth, fit.kind.group_size) != (part.k, part.group_size):
+                raise ValueError("an expert's g_idx gives groups of uneven sizes")
+            own = as_a_stack(fit.apply(part, part.k, orders is not None), run.stop - run.start)
+            if run.start == 0:
+                stacks.append(blank_stack(experts, own))
+            overwrite(part_of(stacks[number], run), own)
+    if bias is not None:
+        biases = bias.chunk(len(stacks), 1)
+        stacks = [stack.with_tensor("bias", own.clone()) for stack, own in zip(stacks, biases, strict=True)]
+    if len(stacks) < len(matrix.widths):
+        interleave_halves(stacks[0])
     return stacks
-
-
-def _for_the_grouped_gemm(weights: Weights, has_order: bool) -> Weights:
-    """With its groups in order, and the `sources` of its rows if it `has_order`."""
-    held, sources = dict(weights.tensors), None
-    if weights.layout in TILED_LAYOUTS:
-        sources = order if len(order := held.pop("order")) else None
-    elif has_order:
-        matrix = GptqMatrix(**held)  # type: ignore[arg-type]
-        if matrix.has_uneven_groups or matrix.group_size != weights.group_size:
-            raise ValueError("an expert's g_idx gives groups of uneven sizes")
-        held = {"qweight": matrix.qweight, "scales": matrix.scales, "qzeros": matrix.qzeros}
-        sources = matrix.sources
-    weights = weights._replace(tensors=held)
-    weights = weights if weights.layout in TILED_LAYOUTS else in_layout(weights, "gemm")
-    if not has_order:
-        return weights
-    in_order = torch.arange(weights.k, device=held["qweight"].device)
-    return weights.with_tensor("sources", in_order if sources is None else sources.long())

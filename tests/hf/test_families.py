@@ -259,7 +259,7 @@ def test_frequencies_that_change_with_the_length(tmp_path, device, counts, name,
 
 
 def test_a_step_that_reads_values_on_the_host_is_not_replayed(tmp_path, device, counts):
-    pair = make_pair(tmp_path, "act_order", "qwen3_moe")
+    pair = make_pair(tmp_path, "exl2", "qwen3_moe")
     model = load_model(pair.packed, device=device)
     turn(model, pair.twin(device), padded_prompt(device), share=0.75)
     assert "through the host" in fast_path_of(model).find()

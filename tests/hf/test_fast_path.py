@@ -390,7 +390,7 @@ def test_a_move_to_where_it_is_keeps_the_graphs(model, device):
 def test_a_model_that_failed_its_trial_is_tried_again_only_with_other_modules(tmp_path, monkeypatch):
     trials, find = [], generate.find_recipe
     monkeypatch.setattr(generate, "find_recipe", lambda model: trials.append(1) or find(model))
-    model = load_model(make_pair(tmp_path, "act_order", "qwen3_moe").packed, device="cpu")
+    model = load_model(make_pair(tmp_path, "exl2", "qwen3_moe").packed, device="cpu")
     for model.model.state in 1, 2:
         model.generate(**padded_prompt("cpu"), max_new_tokens=2)
     assert len(trials) == 1

@@ -41,13 +41,13 @@ def test_it_is_its_twin_and_saves_what_it_read(tmp_path, device, kind):
 
 
 @pytest.mark.parametrize("kind", [*ONE_OF_EACH_TYPE, "mixed", "act_order-8"])
-def test_experts_run_as_grouped_gemms_unless_they_have_act_order(tmp_path, device, kind):
+def test_experts_run_as_grouped_gemms(tmp_path, device, kind):
     pair = make_pair(tmp_path, KINDS[kind], "qwen3_moe", moe_intermediate_size=96)
     model = load_model(pair.packed, device=device)
     turn(model, pair.twin(device), padded_prompt(device), share=0.75)
     with Recorder() as recorder:
         logits_of(model)
-    assert ops_called(recorder).count("tiled_grouped_gemm") == 2 * (kind != "act_order-8")
+    assert ops_called(recorder).count("tiled_grouped_gemm") == 2
     assert_saves_what_it_read(model, pair)
 
 

@@ -88,7 +88,7 @@ SPLIT = {
     "act_order": ("act_order", "llama", {}),
     "compressed": ("compressed_symmetric", "mistral", {}),
     "experts": ("gptq_v2", "mixtral", {}),
-    "experts_apart": ("act_order", "qwen3_moe", {}),
+    "act_order_experts": ("act_order", "qwen3_moe", {}),
     "number_types": (OTHER_KINDS["mixed"], "qwen2", {}),
     "fp8_experts": (OTHER_KINDS["fp8"], "qwen3_moe", {}),
 }

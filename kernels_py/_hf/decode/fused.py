@@ -18,8 +18,7 @@ from kernels_py._hf.modules.joined import groups_in
 from kernels_py._hf.modules.linear import PackedLinear
 from kernels_py._nn.norm import rms_norm
 from kernels_py._ops.dense_gemv import dense_gemv
-from kernels_py._ops.grouped import BLOCK_SIZE
-from kernels_py._ops.routing import blank_routing, sum_slots, topk_softmax
+from kernels_py._ops.routing import sum_slots, topk_softmax
 
 
 class FusedNorm(nn.Module):
@@ -79,9 +78,9 @@ class FusedMoe(_Branch):
         shares = rows.new_empty(len(rows), form.top, dtype=torch.float32)
         chosen, unused = (torch.empty_like(shares, dtype=torch.int32) for _ in range(2))
         # First, since it ends a run of overlapping kernels.
-        routing = blank_routing(chosen, self._experts[0].num_experts, BLOCK_SIZE)
+        routings = self._experts[0].blank_routings(chosen)
         topk_softmax(_dense(rows, self._router[0], True), shares, chosen, unused)
-        slots = self._experts[0].of_slots(rows, chosen, shares, routing, False)
+        slots = self._experts[0].of_slots(rows, chosen, shares, routings)
         flat = None if residual is None else residual.flatten(0, -2)
         return sum_slots(slots, shares, form.normalizes, flat).view(x.shape)
 

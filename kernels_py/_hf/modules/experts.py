@@ -1,7 +1,7 @@
 """An MoE layer's packed experts, in place of transformers' two 3-D parameters."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +9,19 @@ from torch import Tensor, nn
 
 from kernels_py._base.gradients import needs_gradient
 from kernels_py._checkpoints.layer import StoredLayer, blaming
-from kernels_py._formats.weights import Weights, in_layout, join_columns, take_columns
-from kernels_py._hf.modules.blocks import gated, is_silu
+from kernels_py._formats.fusion import GATES
+from kernels_py._formats.stackable import fit_of
+from kernels_py._formats.weights import Weights
+from kernels_py._hf.forms.moe import gate_of
+from kernels_py._hf.modules.edits import is_patched, is_unedited
 from kernels_py._hf.modules.packed import InnerLinear, LayerCodec, PackedModule, Split
-from kernels_py._hf.modules.stack import Stack, layout_in_a_stack
+from kernels_py._hf.modules.team import Projections, Team, likeness
 from kernels_py._hf.survey.stacking import DOWN, roles_of
 from kernels_py._hf.survey.survey import DenseProjection, name_among_experts
 from kernels_py._nn.collectives import ProcessGroup
+from kernels_py._nn.experts import gate_and_factor
 from kernels_py._ops.grouped import BLOCK_SIZE
-from kernels_py._ops.routing import MAX_EXPERTS, blank_routing, moe_align
+from kernels_py._ops.routing import MAX_EXPERTS, blank_routing, sum_slots
 
 
 class _DenseProjections(nn.Module):
@@ -50,11 +54,27 @@ class OwnGate(nn.Module):
         return inner
 
 
-class PackedExperts(PackedModule):
-    """Experts that a stack can hold run as one grouped GEMM. Others, and training, take turns."""
+class _ProbedGate:
+    """An activation as it was when a probe showed which of the matmul's gates it is."""
 
-    gate_up: Stack | None  # only up, where the experts have no gate
-    down: Stack | None
+    def __init__(self, activation: nn.Module) -> None:
+        self._activation, self._kind = activation, type(activation)
+        self._number = 0 if is_patched(self._kind) else GATES.index(gate_of(activation))
+        self._settings = {
+            name: value for name, value in vars(activation).items() if name not in vars(nn.Module())
+        }
+
+    def number_for(self, activation: nn.Module | None, x: Tensor) -> int:
+        """0 once a user has changed what calling it does."""
+        if not self._number or activation is not self._activation:
+            return 0
+        is_same = all(getattr(activation, name, None) == value for name, value in self._settings.items())
+        return self._number if is_same and is_unedited(self._activation, self._kind, x) else 0
+
+
+class PackedExperts(PackedModule):
+    """Experts that stacks can hold run in teams, as grouped GEMMs. The rest are loners."""
+
     _absent_names = frozenset({"gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"})
 
     def __init__(
@@ -76,11 +96,15 @@ class PackedExperts(PackedModule):
         super().__init__(codecs, dtype)
         self._names = [name_among_experts(layer.name) for layer in layers]
         self._index_of = {codecs[f"{name}."]: i for i, name in enumerate(self._names) if f"{name}." in codecs}
-        self._per_expert, self.num_experts = len(roles), len(layers) // len(roles)
-        self.act_fn, self._process_group = original._modules.get("act_fn") or OwnGate(original), process_group
-        self.register_module("gate_up", None)
-        self.register_module("down", None)
-        self.apart = nn.ModuleDict()  # by index among the projections
+        self._start(original, len(layers) // len(roles), len(roles), process_group)
+
+    def _start(self, original: Any, count: int, per_expert: int, process_group: ProcessGroup | None) -> None:
+        self.num_experts, self._per_expert, self._process_group = count, per_expert, process_group
+        self.act_fn = original._modules.get("act_fn") or OwnGate(original)
+        self._gate = _ProbedGate(self.act_fn) if per_expert == 3 else None
+        self.teams: Any = nn.ModuleList()
+        self.apart = nn.ModuleDict()  # the loners' packed projections, by index among all projections
+        self._loners: tuple[int, ...] = ()
 
     @property
     def holder(self) -> "PackedExperts":
@@ -96,119 +120,152 @@ class PackedExperts(PackedModule):
         self.get_submodule(number).add_module(projection, linear)
 
     def weights_of(self, codec: LayerCodec) -> Weights:
-        if self.gate_up is None:
-            return self._held_apart(codec)._weights()
-        return in_layout(self._in_stack(codec), codec.stored.layout)
+        return self._weights_at(self._index_of[codec])
+
+    def _weights_at(self, index: int) -> Weights:
+        expert, projection = divmod(index, self._per_expert)
+        if (team := self._team_of(expert)) is None:
+            return self._held_apart(index)._weights()
+        return team.weights_of(expert, projection)
 
     def hold(self, changes: Mapping[LayerCodec, Weights]) -> None:
-        if self.apart:
-            for codec, weights in changes.items():
-                self._held_apart(codec)._become(self._alone(codec, weights))
-        elif self.gate_up is not None and all(
-            _kind(w) == _kind(self._in_stack(codec)) for codec, w in changes.items()
-        ):
-            for codec, weights in changes.items():
-                with torch.inference_mode():  # which may write to either kind of tensor
-                    for name, tensor in self._for_a_stack(weights).tensors.items():
-                        self._in_stack(codec).tensors[name].copy_(tensor)
-        else:
-            if self.gate_up is not None:
-                self.gate_up._expect_no_graph()
-            self._arrange([changes.get(codec) or self.weights_of(codec) for codec in self._index_of])
+        given = {self._index_of[codec]: weights for codec, weights in changes.items()}
+        if not (self.is_filled and self._replace(given)):
+            for layer in self.modules():
+                if isinstance(layer, InnerLinear):
+                    layer._expect_no_graph()
+            self._arrange({i: given.get(i) or self._weights_at(i) for i in self._index_of.values()})
 
-    def _arrange(self, weights: Sequence[Weights]) -> None:
-        step, apart, gate_up, down = self._per_expert, nn.ModuleDict(), None, None
+    def _replace(self, given: Mapping[int, Weights]) -> bool:
+        """At the present addresses. Changes nothing, and says so, if an expert must leave its team."""
+        moves = []
+        for expert in {index // self._per_expert for index in given}:
+            if (team := self._team_of(expert)) is not None:
+                whole = {i: given.get(i) or self._weights_at(i) for i in self._indices_of(expert)}
+                projections = self._projections(expert, whole)
+                if projections is None or not team.has_room_for(expert, projections):
+                    return False
+                moves.append((team, expert, projections))
+        for index, weights in given.items():
+            if str(index) in self.apart:
+                self._held_apart(index)._become(self._alone(index, weights))
+        for team, expert, projections in moves:
+            team.replace(expert, projections)
+        return True
 
-        def joined(start: int, stop: int) -> Weights:
-            return join_columns([self._for_a_stack(each) for each in weights[start:stop]])
-
-        if self.num_experts <= MAX_EXPERTS and len(weights) == len(self._names) and _can_stack(weights, step):
-            gate_up = Stack.of(
-                self.num_experts, lambda expert: joined(step * expert, step * (expert + 1) - 1)
+    def _arrange(self, weights: Mapping[int, Weights]) -> None:
+        alike: dict[Hashable, list[tuple[int, Projections]]] = {}
+        loners, apart = [], nn.ModuleDict()
+        for expert in range(self.num_experts):
+            if (projections := self._projections(expert, weights)) is not None:
+                alike.setdefault(likeness(projections), []).append((expert, projections))
+                continue
+            loners.append(expert)
+            apart.update(
+                {str(i): self._alone(i, weights[i]) for i in self._indices_of(expert) if i in weights}
             )
-            down = Stack.of(
-                self.num_experts, lambda expert: joined(step * (expert + 1) - 1, step * (expert + 1))
-            )
-        else:
-            for (codec, index), each in zip(self._index_of.items(), weights, strict=True):
-                apart[str(index)] = self._alone(codec, each)
-        self.apart, self.gate_up, self.down, self.is_filled = apart, gate_up, down, True
+        self.teams = nn.ModuleList(
+            Team.of(dict(experts[start : start + MAX_EXPERTS]), self.num_experts, self.anchor.device)
+            for experts in alike.values()
+            for start in range(0, len(experts), MAX_EXPERTS)
+        )
+        self.apart, self._loners, self.is_filled = apart, tuple(loners), True
 
-    def _for_a_stack(self, weights: Weights) -> Weights:
-        return in_layout(weights.copied_to(self.anchor.device), str(layout_in_a_stack(weights)))
+    def _indices_of(self, expert: int) -> range:
+        return range(self._per_expert * expert, self._per_expert * (expert + 1))
 
-    def _alone(self, codec: LayerCodec, weights: Weights) -> InnerLinear:
-        with blaming(codec.stored.name):
+    def _projections(self, expert: int, weights: Mapping[int, Weights]) -> Projections | None:
+        """None if one is dense, or in a form that no stack holds."""
+        projections = []
+        for index in self._indices_of(expert):
+            with blaming(self._stored_name(index)):
+                if index not in weights or (fit := fit_of(weights[index])) is None:
+                    return None
+            projections.append((weights[index], fit))
+        return projections
+
+    def _stored_name(self, index: int) -> str:
+        codec = self.codecs.get(f"{self._names[index]}.")
+        return codec.stored.name if codec else self._names[index]
+
+    def _team_of(self, expert: int) -> Team | None:
+        return next((team for team in self.teams if expert in team.members), None)
+
+    def _alone(self, index: int, weights: Weights) -> InnerLinear:
+        with blaming(self._stored_name(index)):
             return InnerLinear._holding(weights.copied_to(self.anchor.device))
 
-    def _held_apart(self, codec: LayerCodec) -> InnerLinear:
-        held = self.apart[str(self._index_of[codec])]
+    def _held_apart(self, index: int) -> InnerLinear:
+        held = self.apart[str(index)]
         assert isinstance(held, InnerLinear)
         return held
 
-    def _in_stack(self, codec: LayerCodec) -> Weights:
-        """Views."""
-        assert self.gate_up is not None
-        assert self.down is not None
-        expert, place = divmod(self._index_of[codec], self._per_expert)
-        if place == self._per_expert - 1:
-            return self.down.matrix(expert)
-        inner = self.down.in_features
-        return take_columns(self.gate_up.matrix(expert), place * inner, inner)
-
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        x, shares = hidden_states.to(self.activation_dtype), top_k_weights.float()
+        x, chosen, shares = hidden_states.to(self.activation_dtype), top_k_index, top_k_weights.float()
         if self._process_group:
             x, shares = self._process_group.fan_out(x), self._process_group.fan_out(shares)
-        if self._modules["gate_up"] is None or needs_gradient(x, shares):
-            y = self._in_turns(x, top_k_index, shares)
+        dense = self.parameters() if self._loners else ()
+        if len(self._loners) == self.num_experts or needs_gradient(x, shares, *dense):
+            y = self._in_turns(range(self.num_experts), x, chosen, shares)
+        elif len(self._loners) > chosen.shape[1]:  # to give each every token would more than double the work
+            slots = self._of_teams(x, chosen, shares, self.blank_routings(chosen))
+            y = sum_slots(slots, shares, False, self._in_turns(self._loners, x, chosen, shares))
         else:
-            routing = blank_routing(top_k_index, self.num_experts, BLOCK_SIZE)
-            y = self.of_slots(x, top_k_index, shares, routing, True).sum(1)
+            y = sum_slots(self.of_slots(x, chosen, shares, self.blank_routings(chosen)), shares, False, None)
         return (self._process_group.add_up(y) if self._process_group else y).to(hidden_states.dtype)
 
-    def of_slots(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, routing: list[Tensor], weighs: bool
+    def blank_routings(self, chosen: Tensor) -> list[list[Tensor]]:
+        """For `of_slots`. They depend only on the shape of `chosen`."""
+        return [blank_routing(chosen, len(team.members), BLOCK_SIZE) for team in self.teams]
+
+    def of_slots(self, x: Tensor, chosen: Tensor, shares: Tensor, routings: Sequence[list[Tensor]]) -> Tensor:
+        """[T, k, N], not yet weighted. A loner takes every token, so that the host need not know its own."""
+        slots = self._of_teams(x, chosen, shares, routings)
+        for expert in self._loners:
+            slots = self._one(expert, x).unsqueeze(1).where((chosen == expert).unsqueeze(2), slots)
+        return slots
+
+    def _of_teams(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, routings: Sequence[list[Tensor]]
     ) -> Tensor:
-        """[T, k, N], by two grouped GEMMs."""
-        stacks: dict[str, Any] = self._modules
-        moe_align(chosen, self.num_experts, BLOCK_SIZE, *routing)
-        inner = self._gated(stacks["gate_up"].multiply_slots(x.unsqueeze(1), chosen, shares, routing, False))
-        y: Tensor = stacks["down"].multiply_slots(inner, chosen, shares, routing, weighs)
-        return y
+        gate = self._gate.number_for(self._modules.get("act_fn"), x) if self._gate else 0
+        total = None
+        for team, routing in zip(self.teams, routings, strict=True):
+            slots = team.of_slots(x, chosen, shares, routing, gate, self._activated)
+            total = slots if total is None else total + slots  # which is exact, since one of them is zero
+        return x.new_zeros(*chosen.shape, x.shape[1]) if total is None else total
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _in_turns(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        slots = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=self.num_experts).tolist()
+    def _in_turns(self, experts: Sequence[int], x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """The weighted sum over those experts, with gradients. It waits for the GPU."""
+        ids = chosen.flatten().where(chosen.flatten() >= 0, self.num_experts)
+        slots_of = ids.argsort(stable=True).split(ids.bincount(minlength=self.num_experts).tolist())
         total = torch.zeros_like(x, dtype=torch.float32)
-        for expert, taken in itertools.islice(enumerate(slots.split(counts)), self.num_experts):
-            if len(taken):
+        for expert in experts:
+            if len(taken := slots_of[expert]):
                 tokens = taken // chosen.shape[1]
                 total.index_add_(0, tokens, self._one(expert, x[tokens]) * shares.flatten()[taken, None])
         return total.to(x.dtype)
 
     def _one(self, expert: int, x: Tensor) -> Tensor:
-        if self.gate_up is not None and self.down is not None:
-            return self.down.multiply_by(expert, self._gated(self.gate_up.multiply_by(expert, x)))
+        if (team := self._team_of(expert)) is not None:
+            return team.of_rows(expert, x, self._activated)
         *first, down = (
             self.apart[str(index)] if str(index) in self.apart else self.get_submodule(self._names[index])
-            for index in range(self._per_expert * expert, self._per_expert * (expert + 1))
+            for index in self._indices_of(expert)
         )
-        y: Tensor = down(self._gated(torch.cat([projection(x) for projection in first], -1)))
+        y: Tensor = down(self._activated([projection(x) for projection in first]))
         return y
 
-    def _gated(self, both: Tensor) -> Tensor:
+    def _activated(self, outputs: Sequence[Tensor]) -> Tensor:
         inner: Tensor
         if self._per_expert == 2:
-            inner = self.act_fn(both)
+            inner = self.act_fn(outputs[0])
         elif isinstance(self.act_fn, OwnGate):
-            inner = self.act_fn(torch.stack(both.chunk(2, -1), -1).flatten(-2))
-        elif is_silu(self.act_fn, both) and not needs_gradient(both):
-            inner = gated(both)
+            inner = self.act_fn(outputs[0] if len(outputs) == 1 else torch.stack([*outputs], -1).flatten(-2))
         else:
-            gate, up = both.chunk(2, -1)
-            inner = self.act_fn(gate) * up
+            gate, factor = gate_and_factor(outputs)
+            inner = self.act_fn(gate.contiguous()) * factor
         return inner
 
     def _load_from_state_dict(
@@ -235,13 +292,3 @@ class UnroutedExperts(PackedExperts):
         experts = torch.arange(self.num_experts, device=rows.device).unsqueeze(1)
         chosen = experts.where(rows.any(2), self.num_experts).view(-1, 1)
         return super().forward(rows.flatten(0, 1), chosen, torch.ones_like(chosen, dtype=torch.float32))
-
-
-def _kind(weights: Weights) -> tuple[str | None, int, torch.dtype | None]:
-    layout = layout_in_a_stack(weights)
-    return layout, weights.group_size, weights.tensors["scales"].dtype if layout else None
-
-
-def _can_stack(weights: Sequence[Weights], per_expert: int) -> bool:
-    kinds = {(*_kind(each), index % per_expert == per_expert - 1) for index, each in enumerate(weights)}
-    return len(kinds) == 2 and all(layout for layout, *_ in kinds)

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from kernels_py._checkpoints.layer import StoredLayer
-from kernels_py._formats.weights import Weights, join_columns, take_columns
-from kernels_py._hf.modules.experts import OwnGate, PackedExperts
+from kernels_py._formats.stacks import as_a_stack
+from kernels_py._formats.weights import Weights, join_columns
+from kernels_py._hf.modules.experts import PackedExperts
 from kernels_py._hf.modules.packed import LayerCodec, PackedModule
 from kernels_py._hf.modules.stack import Stack
+from kernels_py._hf.modules.team import Team
 
 
 class StackedExperts(PackedExperts):
@@ -20,32 +21,21 @@ class StackedExperts(PackedExperts):
         PackedModule.__init__(
             self, {each.stored.key_of("").rpartition(".")[2]: each for each in codecs}, dtype
         )
-        self._attribute_of = dict(zip(codecs, ("gate_up", "down"), strict=True))
-        self.num_experts, self._process_group = original.num_experts, None
-        self.act_fn = OwnGate(original)
-        for name in self._attribute_of.values():
-            self.register_module(name, None)
-
-    def _stack_of(self, codec: LayerCodec) -> Any:
-        return self._modules[self._attribute_of[codec]]
+        self._index_of = {codec: index for index, codec in enumerate(codecs)}
+        self._start(original, original.num_experts, len(codecs), None)
 
     def weights_of(self, codec: LayerCodec) -> Weights:
-        return join_columns([self._stack_of(codec).matrix(expert) for expert in range(self.num_experts)])
+        stack = self.teams[0].stacks[self._index_of[codec]]
+        return join_columns([stack.matrix(expert) for expert in range(self.num_experts)])
 
     def hold(self, changes: Mapping[LayerCodec, Weights]) -> None:
-        for codec, weights in changes.items():
-            stack = _stacked(weights.copied_to(self.anchor.device), self.num_experts)
-            if self._stack_of(codec) is None:
-                self.add_module(self._attribute_of[codec], stack)
-            else:
-                self._stack_of(codec)._become(stack)
+        if self.is_filled:
+            for codec, weights in changes.items():
+                self.teams[0].stacks[self._index_of[codec]]._become(self._stacked(weights))
+            return
+        stacks = [self._stacked(changes[codec]) for codec in self._index_of]
+        self.teams.append(Team(stacks, range(self.num_experts), self.num_experts))
         self.is_filled = True
 
-    def _gated(self, both: Tensor) -> Tensor:
-        inner: Tensor = self.act_fn(both)
-        return inner
-
-
-def _stacked(weights: Weights, experts: int) -> nn.Module:
-    n = weights.n // experts
-    return Stack.of(experts, lambda expert: take_columns(weights, expert * n, n))
+    def _stacked(self, weights: Weights) -> Stack:
+        return Stack._holding(as_a_stack(weights, self.num_experts).copied_to(self.anchor.device))
