@@ -117,7 +117,7 @@ def rows_of(out):
 def small_problems(monkeypatch):
     monkeypatch.setattr(attention, "CELLS", [attention.Cell(4, 2, 3, 256)])
     monkeypatch.setattr(attention, "APPENDED", attention.Cell(4, 2, 1, 3))
-    monkeypatch.setattr(experts, "BLOCKS", [experts.Block(8, 2, [(256, 128), (128, 64)])])
+    monkeypatch.setattr(experts, "BLOCKS", [experts.Block(8, 2, [(256, 256), (128, 256)])])
     monkeypatch.setattr(experts, "TOKENS", [1, 130])
     monkeypatch.setattr(elementwise, "MANY_TOKENS", 130)
     monkeypatch.setattr(timing, "copies_past_l2", lambda _: 3)
@@ -335,12 +335,17 @@ def test_the_attention_suite_leaves_gaps_where_cudnn_cannot_run(run_on_cpu, monk
 def test_the_experts_suites_floor_reads_the_active_experts_bytes(run_on_cpu, monkeypatch):
     sizes = []
     monkeypatch.setattr(measure, "read_floor_us", lambda nbytes: (sizes.append(nbytes), 2.0)[1])
-    rows = dict(rows_of(run_on_cpu("experts").out))
-    assert list(rows) == ["256x128, T=1", "256x128, T=130", "128x64, T=1", "128x64, T=130", "T=1", "T=130"]
-    assert rows["256x128, T=130"] == [8, 0.1, 2, 4, 2, 4]
+    rows = dict(rows_of(run_on_cpu("experts", "--peers").out))
+    cells = ["T=1", "T=130", "T=130, skewed"]
+    parts = ["256x256", "128x256", "experts"]
+    assert list(rows) == [f"{part}, {cell}" for part in parts for cell in cells] + cells[:2]
+    assert rows["256x256, T=130"] == [8, 0.3, 2, 4, 2, 9]
+    assert rows["experts, T=1"] == [1, 8, 4]
+    assert rows["experts, T=130, skewed"][0] > 2 * rows["experts, T=130"][0]
+    actives = 2, 8, rows["256x256, T=130, skewed"][0]
     # Half a byte for each weight, and two and a half for each group's scale and zero point.
     assert sizes == [
-        active * k * n * (0.5 + 2.5 / 128) for k, n in [(256, 128), (128, 64)] for active in (2, 8)
+        active * k * n * (0.5 + 2.5 / 128) for k, n in [(256, 256), (128, 256)] for active in actives
     ]
 
 
@@ -402,9 +407,9 @@ def test_a_wrong_result_is_not_timed(run_on_cpu, monkeypatch, suite, owner, func
 
 @pytest.mark.gpu
 def test_several_suites_run_in_turn(cli, small_problems):
-    status, out, _ = cli("bench", "--suite", "elementwise", "experts", "step", "attention")
+    status, out, _ = cli("bench", "--suite", "elementwise", "experts", "step", "attention", "--peers")
     assert status == 0
     names = [name for name, _ in rows_of(out)]
-    assert names[:4] == [*elementwise.FUNCTIONS, "256x128, T=1"]
+    assert names[:4] == [*elementwise.FUNCTIONS, "256x256, T=1"]
     assert names[-2:] == ["16-bit", "FP8"]
     assert out.count("| 4/2, 3, 256") == 2

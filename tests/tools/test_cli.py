@@ -97,6 +97,7 @@ def test_check_passes_and_names_the_device(cli, device):
 def short_check(monkeypatch):
     monkeypatch.setattr(check.matmul, "LAYERS", [(192, 8, 32)])
     monkeypatch.setattr(check.experts, "LAYERS", [(32, 48, 32)])
+    monkeypatch.setattr(check.experts, "PROMPT", 20)
     monkeypatch.setattr(check.attention, "SHAPES", [(64, 37)])
 
 

@@ -1,7 +1,7 @@
 """A random MoE layer, and the routing tensors as clients make them."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -10,6 +10,8 @@ from kernels_py._tools.harness import formulas
 from kernels_py._tools.harness.samples import Gemm, Weights
 
 BLOCK_SIZE = 16
+
+Copy = TypeVar("Copy")
 
 
 class Choice(NamedTuple):
@@ -59,9 +61,13 @@ class Experts:
 
     def expected(self, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """[T, k, N] in float32, for `x` [T, 1, K] or [T, k, K]."""
-        n = self.dense.shape[1]
-        columns = (torch.arange(n, device=ids.device) - 8 * ids[..., None]) % n
-        return (x.float() @ self.dense).expand(columns.shape).gather(2, columns)
+        return rolled_products(x, self.dense, ids)
+
+
+def rolled_products(x: torch.Tensor, dense: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    n = dense.shape[1]
+    columns = (torch.arange(n, device=ids.device) - 8 * ids[..., None]) % n
+    return (x.float() @ dense).expand(columns.shape).gather(2, columns)
 
 
 def grouped_gemm(
@@ -72,11 +78,17 @@ def grouped_gemm(
 
 
 def rotation(experts: Experts, ids: torch.Tensor) -> Iterator[tuple[list[torch.Tensor], torch.Tensor]]:
+    return rotation_of(lambda: [tensor.clone() for tensor in experts.tensors], experts.count, ids)
+
+
+def rotation_of(
+    copy: Callable[[], Copy], count: int, ids: torch.Tensor
+) -> Iterator[tuple[Copy, torch.Tensor]]:
     """Endless pairs of weights and renamed `ids`. Each reads as many experts, and none read before."""
     active, ranks = ids.unique(return_inverse=True)
     generator = torch.Generator(ids.device).manual_seed(0)
     while True:
-        tensors = [tensor.clone() for tensor in experts.tensors]
-        names = torch.randperm(experts.count, generator=generator, device=ids.device)
-        for first in range(0, experts.count - len(active) + 1, len(active)):
-            yield tensors, names[first + ranks]
+        weights = copy()
+        names = torch.randperm(count, generator=generator, device=ids.device)
+        for first in range(0, count - len(active) + 1, len(active)):
+            yield weights, names[first + ranks]
