@@ -1,6 +1,6 @@
 """A gate's columns in turn with its factors', as the matmul's epilogue takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,8 +29,8 @@ def interleave_columns(even: Weights, odd: Weights) -> Weights:
     def in_turn(*pair: Tensor) -> Tensor:
         return torch.stack(pair, -1).flatten(-2)
 
-    if tiled := TILED_LAYOUTS.get(even.layout):
-        return even._replace(n=2 * even.n, tensors=tiled.rearranged([even.tensors, odd.tensors], in_turn))
+    if even.layout in TILED_LAYOUTS:
+        return even._replace(n=2 * even.n, tensors=_rearrange_tiles([even, odd], in_turn))
 
     record = INT4_LAYOUTS[even.layout]
 
@@ -48,6 +48,23 @@ def interleave_columns(even: Weights, odd: Weights) -> Weights:
         own = even.tensors[name]
         tensors[name] = in_turn(own, odd.tensors[name]) if name == "bias" else own.clone()
     return even._replace(n=2 * even.n, tensors=tensors)
+
+
+def _rearrange_tiles(parts: Sequence[Weights], rearrange: Callable[..., Tensor]) -> dict[str, Tensor]:
+    """As `Tiled.rearranged`. A word of 8-bit codes lies within a column, so those need no unpacking."""
+    tiled, held = TILED_LAYOUTS[parts[0].layout], [part.tensors for part in parts]
+    if tiled.bits != 8:
+        return tiled.rearranged(held, rearrange)
+    tensors = {
+        name: rearrange(*(each[name] for each in held)).contiguous()
+        for name in _axes_of(parts[0])
+        if name != "qweight"
+    }
+    # The words are (stage, octet, step, quad, lane, fragment), and a column is (octet, quad, fragment).
+    by_column = (each["qweight"].unflatten(2, (8, 2, 4, 4)).permute(0, 2, 4, 1, 3, 5) for each in held)
+    words = rearrange(*(each.flatten(3) for each in by_column)).unflatten(3, (-1, 2, 4))
+    qweight = words.permute(0, 3, 1, 4, 2, 5).flatten(2).contiguous()
+    return {"qweight": qweight, **tensors, "order": held[0]["order"].clone()}
 
 
 def _axes_of(weights: Weights) -> dict[str, tuple[int, int]]:
@@ -80,8 +97,8 @@ def _interleave_words(even: Weights, odd: Weights, nibbles: Sequence[int]) -> We
 
 def every_other_column(weights: Weights, first: int) -> Weights:
     """One of the two that were interleaved."""
-    if tiled := TILED_LAYOUTS.get(weights.layout):
-        taken = tiled.rearranged([weights.tensors], lambda columns: columns[..., first::2])
+    if weights.layout in TILED_LAYOUTS:
+        taken = _rearrange_tiles([weights], lambda columns: columns[..., first::2])
         return weights._replace(n=weights.n // 2, tensors=taken)
     tensors, nibbles = dict(weights.tensors), LAYOUTS[weights.layout].nibble_of_column
     assert nibbles

@@ -165,7 +165,9 @@ def runs(where, tmp_path_factory):
     edit_config(partly.packed, quantization_config=with_a_setting_that_vllm_ignores)
     pairs["biases"] = with_expert_biases(work / "biases")
     pairs["gelu"] = make_pair(work / "gelu", "awq", "mixtral", hidden_act="gelu")
+    pairs["gelu_tanh"] = make_pair(work / "gelu_tanh", "awq", "mixtral", hidden_act="gelu_pytorch_tanh")
     jobs |= {
+        "gelu_tanh": job(pairs["gelu_tanh"].packed, environment={"EXPERTS_ACTIVATION": "gelu_tanh"}),
         "biases": job(pairs["biases"].packed),
         "gelu": job(pairs["gelu"].packed, environment={"EXPERTS_ACTIVATION": "gelu"}),
         "adapter": job(act_order.packed, adapter=work / "adapter", enable_lora=True),
@@ -231,8 +233,9 @@ def test_a_compiled_model_fuses_what_it_can(runs, name, gate):
         assert sum(call["has_residual"] for call in matmuls) == 4
 
 
-def test_experts_may_have_another_activation(runs):
-    assert_is_twin(runs.of["gelu"], runs.pairs["gelu"].twin())
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
+def test_experts_may_have_another_activation(runs, name):
+    assert_is_twin(runs.of[name], runs.pairs[name].twin())
 
 
 def test_undeclared_biases_of_experts_count_where_vllm_reads_them(runs, where):

@@ -1,7 +1,8 @@
 """An MoE layer's packed experts, in place of transformers' two 3-D parameters."""
 
+import functools
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -100,7 +101,7 @@ class PackedExperts(PackedModule):
 
     def _start(self, original: Any, count: int, per_expert: int, process_group: ProcessGroup | None) -> None:
         self.num_experts, self._per_expert, self._process_group = count, per_expert, process_group
-        self.act_fn = original._modules.get("act_fn") or OwnGate(original)
+        self.act_fn: nn.Module = original._modules.get("act_fn") or OwnGate(original)
         self._gate = _ProbedGate(self.act_fn) if per_expert == 3 else None
         self.teams: Any = nn.ModuleList()
         self.apart = nn.ModuleDict()  # the loners' packed projections, by index among all projections
@@ -229,11 +230,11 @@ class PackedExperts(PackedModule):
         self, x: Tensor, chosen: Tensor, shares: Tensor, routings: Sequence[list[Tensor]]
     ) -> Tensor:
         gate = self._gate.number_for(self._modules.get("act_fn"), x) if self._gate else 0
-        total = None
-        for team, routing in zip(self.teams, routings, strict=True):
-            slots = team.of_slots(x, chosen, shares, routing, gate, self._activated)
-            total = slots if total is None else total + slots  # which is exact, since one of them is zero
-        return x.new_zeros(*chosen.shape, x.shape[1]) if total is None else total
+        parts: Iterable[Tensor] = (
+            team.of_slots(x, chosen, shares, routing, gate, self._activated)
+            for team, routing in zip(self.teams, routings, strict=True)
+        )
+        return functools.reduce(torch.add, parts)  # exactly, since all but one are zero in each slot
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _in_turns(self, experts: Sequence[int], x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
@@ -258,15 +259,13 @@ class PackedExperts(PackedModule):
         return y
 
     def _activated(self, outputs: Sequence[Tensor]) -> Tensor:
-        inner: Tensor
+        act: Callable[[Tensor], Tensor] = self.act_fn
         if self._per_expert == 2:
-            inner = self.act_fn(outputs[0])
-        elif isinstance(self.act_fn, OwnGate):
-            inner = self.act_fn(outputs[0] if len(outputs) == 1 else torch.stack([*outputs], -1).flatten(-2))
-        else:
-            gate, factor = gate_and_factor(outputs)
-            inner = self.act_fn(gate.contiguous()) * factor
-        return inner
+            return act(outputs[0])
+        if isinstance(self.act_fn, OwnGate):
+            return act(outputs[0] if len(outputs) == 1 else torch.stack([*outputs], -1).flatten(-2))
+        gate, factor = gate_and_factor(outputs)
+        return act(gate.contiguous()) * factor
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any

@@ -15,7 +15,7 @@ from kernels_py._tools.harness.moe import Experts
 
 def experts_module(first: Experts, second: Experts, dtype: torch.dtype) -> PackedExperts:
     """`first` has each expert's gate, and then its factors."""
-    (inner, hidden), projections = second.dense.shape, {}
+    (inner, hidden), projections = second.dense.shape, dict[str, Weights]()
     for expert in range(first.count):
         both = _matrix(first, expert)
         parts = take_columns(both, 0, inner), take_columns(both, inner, inner), _matrix(second, expert)
