@@ -25,7 +25,7 @@ class Exl2Storage(Storage):
         buffers = layer._buffers
         return buffers["q_weight"], buffers["q_scale"], buffers["chunks"], buffers["sources"]
 
-    def multiply(self, x: torch.Tensor, fusion: Fusion, *operands: Any) -> torch.Tensor:
+    def multiply(self, x: torch.Tensor, fusion: Fusion, *operands: Any, mode: int = 0) -> torch.Tensor:
         expect_scales_for(x, "q_scale_max", self._scale_dtype)
         n, pair = padded_columns(self.n), 2 if fusion.gate else 1
         if n != self.n:

@@ -32,10 +32,10 @@ class GptqStorage(Storage):
             return buffers["sorted_qweight"], buffers["scales"], buffers["qzeros"], sources
         return buffers["sorted_qweight"], buffers["sorted_scales"], buffers["sorted_qzeros"], sources
 
-    def multiply(self, x: torch.Tensor, fusion: Fusion, *operands: Any) -> torch.Tensor:
+    def multiply(self, x: torch.Tensor, fusion: Fusion, *operands: Any, mode: int = 0) -> torch.Tensor:
         qweight, scales, qzeros, sources = operands
         y = x.new_empty(x.shape[0], self.n // 2 if fusion.gate else self.n)
-        _ops.gptq_gemm(x, qweight, scales, qzeros, self._sorted_group_size, sources, y, *fusion)
+        _ops.gptq_gemm(x, qweight, scales, qzeros, self._sorted_group_size, sources, y, *fusion, mode)
         return y
 
     def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:

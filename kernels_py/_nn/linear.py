@@ -12,11 +12,13 @@ from torch._compile import _disable_dynamo
 from kernels_py._base.arguments import FLOAT_DTYPES, expect_matrix_size, expect_shape, reject
 from kernels_py._base.capture import is_captured
 from kernels_py._base.gradients import is_autocast, needs_gradient
+from kernels_py._formats.activations import SIXTEEN_BITS
 from kernels_py._formats.fusion import GATES, NO_FUSION, Fusion
 from kernels_py._formats.interleave import interleave_columns
 from kernels_py._formats.layout import Bits, GroupSize
 from kernels_py._formats.registry import LAYOUTS
 from kernels_py._formats.weights import Weights
+from kernels_py._nn.activations import Activations, mode_for
 from kernels_py._nn.exl2 import Exl2Storage
 from kernels_py._nn.gptq import GptqStorage
 from kernels_py._nn.storage import GemmStorage, Storage
@@ -56,9 +58,12 @@ class QuantLinear(nn.Module):
 
     Its state dict is that of a checkpoint's layer in `layout`. `dtype` is the bias's. Scales keep their own
     dtype when the module is cast. The weights are frozen; gradients flow to x.
+
+    With `activations="fp8"`, a Hopper GPU rounds x to FP8 wherever that is faster and x needs no gradient.
     """
 
     bias: torch.Tensor | None
+    _mode = SIXTEEN_BITS  # the op's `activations`; older pickles have none
 
     def __init__(
         self,
@@ -70,12 +75,13 @@ class QuantLinear(nn.Module):
         group_size: GroupSize = 128,
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.float16,
+        activations: Activations = None,
     ) -> None:
         super().__init__()
         if layout not in LAYOUTS:
             reject("layout", f"one of {', '.join(LAYOUTS)}", repr(layout))
         expect_matrix_size(in_features, out_features)
-        record = LAYOUTS[layout]
+        record, self._mode = LAYOUTS[layout], mode_for(activations, layout)
         self.layout, self.group_size = layout, record.check_layer(in_features, out_features, group_size)
         storage = _STORAGES.get(record.op, Storage)
         self._storage: Storage = storage(layout, in_features, out_features, self.group_size or in_features)
@@ -91,16 +97,28 @@ class QuantLinear(nn.Module):
             self.register_buffer(name, None, persistent=False)
         self._storage.prepare(self)
 
+    @property
+    def activations(self) -> Activations:
+        return "fp8" if self._mode else None
+
     @classmethod
     def from_linear(
-        cls, linear: nn.Linear, *, layout: str = "gemm", group_size: GroupSize = 128, bits: Bits = None
+        cls,
+        linear: nn.Linear,
+        *,
+        layout: str = "gemm",
+        group_size: GroupSize = 128,
+        bits: Bits = None,
+        activations: Activations = None,
     ) -> "QuantLinear":
         """Rounds a dense layer to nearest, on its own device, and leaves it as it was.
 
         For "exl2", `bits` (4 by default) and `group_size` are those of `pack_exl2`.
         """
         features = linear.in_features, linear.out_features
-        layer = cls(*features, False, layout=layout, group_size=group_size, device="meta")
+        layer = cls(
+            *features, False, layout=layout, group_size=group_size, device="meta", activations=activations
+        )
         tensors = LAYOUTS[layout].round(linear.weight.detach().T, group_size, bits)
         if linear.bias is not None:
             tensors["bias"] = linear.bias.detach().clone()
@@ -113,12 +131,20 @@ class QuantLinear(nn.Module):
         for name, layer in ("gate", gate), ("up", up):
             if not isinstance(layer, QuantLinear):
                 reject(name, "a QuantLinear", type(layer).__name__)
-        return cls._holding(interleave_columns(gate._weights(), up._weights()))
+        if up.activations != gate.activations:
+            reject("up", f"activations={gate.activations!r}, as gate has", repr(up.activations))
+        return cls._holding(interleave_columns(gate._weights(), up._weights()), gate.activations)
 
     @classmethod
-    def _holding(cls: type[Layer], weights: Weights) -> Layer:
+    def _holding(cls: type[Layer], weights: Weights, activations: Activations = None) -> Layer:
         layer = cls(
-            weights.k, weights.n, False, layout=weights.layout, group_size=weights.group_size, device="meta"
+            weights.k,
+            weights.n,
+            False,
+            layout=weights.layout,
+            group_size=weights.group_size,
+            device="meta",
+            activations=activations,
         )
         layer._adopt(weights.tensors)
         return layer
@@ -175,13 +201,13 @@ class QuantLinear(nn.Module):
         bias, residual, gate = fusion
         fuses_bias = bias is None or (bias.dtype == rows.dtype and not needs_gradient(bias))
         if fuses_bias and not needs_gradient(rows) and (residual is None or not needs_gradient(residual)):
-            return self._storage.multiply(rows, fusion, *operands)
+            return self._storage.multiply(rows, fusion, *operands, mode=self._mode)
         Fusion(None, residual, gate).check(rows, self.out_features)
         fused, left = (bias, None) if fuses_bias else (None, bias)
-        if needs_gradient(rows):
+        if needs_gradient(rows):  # in 16 bits, which is the function that backward differentiates
             y: torch.Tensor = _MatmulWithInputGradient.apply(rows, self._storage, fused, *operands)
         else:
-            y = self._storage.multiply(rows, Fusion(fused), *operands)
+            y = self._storage.multiply(rows, Fusion(fused), *operands, mode=self._mode)
         return Fusion(left, residual, gate).apply(y).to(y.dtype)
 
     def _note_capture(self, x: torch.Tensor) -> None:
@@ -248,9 +274,10 @@ class QuantLinear(nn.Module):
 
     def extra_repr(self) -> str:
         groups = "" if self.group_size is None else f", group_size={self.group_size}"
+        activations = f", activations={self.activations!r}" if self.activations else ""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, layout={self.layout!r}{groups}"
+            f"bias={self.bias is not None}, layout={self.layout!r}{groups}{activations}"
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantLinear":

@@ -25,7 +25,7 @@ class _ParallelLinear(nn.Module):
         self._process_group = ProcessGroup.of(group)
         self.in_features, self.out_features = layer.in_features, layer.out_features
         share = cut(layer._weights(), self._process_group.rank, self._process_group.size)
-        self.shard = QuantLinear._holding(share.copied_to(next(layer.buffers()).device))
+        self.shard = QuantLinear._holding(share.copied_to(next(layer.buffers()).device), layer.activations)
 
 
 class ColumnParallelLinear(_ParallelLinear):

@@ -33,8 +33,8 @@ class Storage:
         buffers = layer._buffers  # much quicker than a module's attributes
         return buffers["qweight"], buffers["scales"], buffers["qzeros"]
 
-    def multiply(self, x: torch.Tensor, fusion: Fusion, *operands: Any) -> torch.Tensor:
-        """x [M, K] @ W through the fusion, in a new tensor."""
+    def multiply(self, x: torch.Tensor, fusion: Fusion, *operands: Any, mode: int = 0) -> torch.Tensor:
+        """x [M, K] @ W through the fusion, in a new tensor. `mode` is the op's `activations`, if any."""
         return _ops.STANDARD[self.layout](x, *operands, self.group_size, *fusion)
 
     def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:
@@ -93,8 +93,8 @@ class Storage:
 
 
 class GemmStorage(Storage):
-    def multiply(self, x: torch.Tensor, fusion: Fusion, *operands: Any) -> torch.Tensor:
-        return _ops.awq_gemm(x, *operands, *fusion)
+    def multiply(self, x: torch.Tensor, fusion: Fusion, *operands: Any, mode: int = 0) -> torch.Tensor:
+        return _ops.awq_gemm(x, *operands, *fusion, mode)
 
     def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:
         return _ops.awq_dequantize(*operands).to(dtype)

@@ -19,9 +19,9 @@ class TiledStorage(Storage):
         buffers = layer._buffers
         return buffers["qweight"], buffers["scales"], buffers["column_scales"], buffers["order"]
 
-    def multiply(self, x: torch.Tensor, fusion: Fusion, *operands: Any) -> torch.Tensor:
+    def multiply(self, x: torch.Tensor, fusion: Fusion, *operands: Any, mode: int = 0) -> torch.Tensor:
         *weights, order = operands
-        return _ops.tiled_gemm(x, *weights, *self._sizes, order if len(order) else None, *fusion)
+        return _ops.tiled_gemm(x, *weights, *self._sizes, order if len(order) else None, *fusion, mode)
 
     def multiply_slots(self, x: torch.Tensor, operands: Any, *slots: Any) -> torch.Tensor:
         return _ops.tiled_grouped_gemm(x, *operands[:3], *self._sizes, *slots)

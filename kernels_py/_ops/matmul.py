@@ -164,7 +164,8 @@ def _fill_exl2(
 
 
 awq_gemm = define(
-    f"awq_gemm(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, {FUSION}, {activations.SCHEMA}) -> Tensor",
+    "awq_gemm(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, "
+    f"{FUSION}, {activations.SCHEMA}) -> Tensor",
     extension_of_layout["gemm"],
     _gemm_output,
     _multiplying_by(gemm.slabs, 3),

@@ -10,6 +10,7 @@ import attention_cases
 import kinds
 from attention_calls import CopyKv, attention_of
 from calls import Activation, Align, Experts, Grouped, Norm, Rotary, SummedNorm, TopK, skewed_ids
+from fp8_calls import Fp8Matmul, Fp8Weights
 from matmul_calls import Dequantize, Fused, TiledDequantize, TiledExperts, TiledGrouped, matmul_with
 from step_calls import DenseGemv, Guesses, RingStep, Sample, SlotSum
 from support import FP16, GPU_PATHS
@@ -86,6 +87,8 @@ OPS = {
     "tiled-grouped": Entry(functools.partial(tiled_grouped, kinds.TILED["mxfp4"]), ROUTED_LOOPS),
     "tiled-dequantize": Entry(tiled_dequantize),
     "fused": Entry(functools.partial(matmul, kinds.Layer, call=Fused), tuple(GPU_PATHS)),
+    "fp8-activations": Entry(functools.partial(matmul, kinds.Layer, call=Fp8Matmul)),
+    "fp8-by-fp8": Entry(functools.partial(matmul, Fp8Weights, call=Fp8Matmul)),
     "dequantize": Entry(lambda r: Dequantize(Experts(r.tokens, 64, 24, 32, r.device, r.dtype, r.exact))),
     "grouped": Entry(functools.partial(grouped, True), ROUTED_LOOPS),
     "grouped-by-slot": Entry(functools.partial(grouped, False)),

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from conformance.registry import OPS, Request
+from fp8_calls import has_fp8
 from matmul_calls import ThroughHandle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
@@ -47,7 +48,8 @@ def assert_flat(one_round, rounds):
 
 @pytest.fixture
 def decode_calls():
-    return [entry.make(Request(torch.device("cuda"), 1)) for entry in OPS.values()]
+    absent = () if has_fp8("cuda") else ("fp8-activations", "fp8-by-fp8")
+    return [entry.make(Request(torch.device("cuda"), 1)) for name, entry in OPS.items() if name not in absent]
 
 
 def test_a_million_decode_calls(decode_calls):

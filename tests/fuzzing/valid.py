@@ -8,6 +8,7 @@ import attention_cases
 import kinds
 from attention_calls import CopyKv, attention_of
 from calls import FP32, Activation, Align, Experts, Grouped, Norm, Rotary, TopK, skewed_ids, uniform_ids
+from fp8_calls import Fp8Matmul, Fp8Weights, has_fp8
 from kernels_py._runtime.plans import Override, overriding
 from matmul_calls import Dequantize, TiledExperts, TiledGrouped, matmul_with
 from step_calls import DenseGemv, RingStep, Sample, SlotSum
@@ -63,6 +64,17 @@ def matmul(draw, device):
     call = matmul_with(layer, tokens(draw, scaled(device, 4400)), dtype)
     call.holds_the_promised_error = kind is not kinds.Exl2Subnormal  # whose results underflow
     return call
+
+
+def fp8_matmul(draw, device):
+    if not has_fp8(device):
+        return matmul(draw, device)
+    kind, (dtype, scale_dtype) = draw.choice([kinds.Layer, Fp8Weights]), draw.choice(list(DTYPES.values()))
+    shape = matrix_shape(
+        draw, device, lambda k, n, g: kind.holds(k, n, g) and n % 32 == 0 and (g % 32 == 0 or g == k)
+    )
+    layer = kind(*shape, device, scale_dtype, draw.random() < 0.7)
+    return Fp8Matmul(layer, tokens(draw, scaled(device, 4400)), dtype)
 
 
 def random_experts(draw, device, scale_dtype):
@@ -188,6 +200,7 @@ SHARES = {matmul: 60, grouped: 10, attention: 12, dequantize: 3, copy: 2} | {
     topk: 2,
     align: 3,
     step: 8,
+    fp8_matmul: 10,
 }
 
 

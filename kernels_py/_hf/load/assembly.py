@@ -1,6 +1,7 @@
 """Puts packed modules into a model that has no weights yet, and fills them once it has the dense ones."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -22,10 +23,17 @@ from kernels_py._hf.survey.survey import NUMBER, Survey, name_among_experts
 from kernels_py._nn.collectives import ProcessGroup
 
 
-def prepare(model: Any, found: Survey, dtype: torch.dtype, process_group: ProcessGroup | None) -> None:
+def prepare(
+    model: Any,
+    found: Survey,
+    dtype: torch.dtype,
+    process_group: ProcessGroup | None,
+    fp8_paths: Collection[str],
+) -> None:
     splits = sharding.plan_splits(model, found, process_group) if process_group else {}
     for path, layer in found.linears.items():
-        model.set_submodule(path, PackedLinear(LayerCodec(layer, splits.get(path)), dtype))
+        codec = LayerCodec(layer, splits.get(path), "fp8" if path in fp8_paths else None)
+        model.set_submodule(path, PackedLinear(codec, dtype))
     for path in found.concatenated:
         parent, _, name = path.rpartition(".")
         model.set_submodule(path, Concatenated(model.get_submodule(parent), PARTS[name]))

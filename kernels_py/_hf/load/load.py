@@ -10,11 +10,13 @@ from transformers import GenerationConfig
 from kernels_py._base.arguments import FLOAT_DTYPES, reject
 from kernels_py._checkpoints.checkpoint import open_checkpoint
 from kernels_py._checkpoints.documents import read_json
+from kernels_py._hf.load import fp8_layers
 from kernels_py._hf.load.adapters import apply_adapter, has_adapter
 from kernels_py._hf.load.quantizer import PackedConfig, Request
 from kernels_py._hf.load.sharding import dense_share
 from kernels_py._hf.survey.skeleton import build_skeleton
 from kernels_py._hf.survey.survey import survey
+from kernels_py._nn.activations import Activations, mode_for
 from kernels_py._nn.collectives import ProcessGroup
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "auto": None}
@@ -29,13 +31,15 @@ def load_model(
     tensor_parallel: "bool | dist.ProcessGroup" = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    activations: Activations = None,
 ) -> Any:
     """Loads a quantized checkpoint from a folder or the Hugging Face hub.
 
     `device` defaults to the GPU if there is one, and `dtype` to that of the checkpoint's dense weights.
     `device_map` is transformers'. With `tensor_parallel`, each rank of the default process group, or of the
-    one given, loads its share of the model.
+    one given, loads its share of the model. `activations="fp8"` trades accuracy for faster prompts on Hopper.
     """
+    wants_fp8 = bool(mode_for(activations))
     chosen = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if chosen is not None and chosen not in FLOAT_DTYPES:
         reject("dtype", "torch.float16 or torch.bfloat16", repr(dtype))
@@ -57,7 +61,8 @@ def load_model(
     skeleton = build_skeleton(checkpoint, trust_remote_code)
     found = survey(skeleton, checkpoint)
     process_group = process_group if process_group and process_group.size > 1 else None
-    request = Request(checkpoint, found, target, process_group)
+    fp8_paths = fp8_layers.choose(skeleton, found, target or device_map) if wants_fp8 else frozenset()
+    request = Request(checkpoint, found, target, process_group, fp8_paths)
     skeleton.config.quantization_config = PackedConfig(checkpoint.scheme.config, request)
     settings = checkpoint.folder / "generation_config.json"
     model = type(skeleton).from_pretrained(

@@ -41,6 +41,7 @@ class Request(NamedTuple):
     found: Survey
     device: torch.device | None
     process_group: ProcessGroup | None
+    fp8_paths: frozenset[str] = frozenset()  # of the layers that get FP8 activations
 
     def __deepcopy__(self, memo: Any) -> "Request":  # transformers copies the config that carries it
         return self
@@ -107,7 +108,7 @@ class PackedQuantizer(HfQuantizer):
                     )
         self._pending, self._is_split = request, request.process_group is not None
         self.validate_environment(device_map={"": request.device} if request.device else kwargs["device_map"])
-        assembly.prepare(model, request.found, self._dtype, request.process_group)
+        assembly.prepare(model, request.found, self._dtype, request.process_group, request.fp8_paths)
 
     def _checkpoint_of(self, files: list[str] | None) -> Checkpoint:
         if not files:
@@ -153,7 +154,7 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         assert self._pending is not None
-        checkpoint, found, device, process_group = self._pending
+        checkpoint, found, device, process_group, _ = self._pending
         self._pending = self.quantization_config.request = None
         if device:
             model.to(device)

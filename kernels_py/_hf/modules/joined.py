@@ -13,6 +13,7 @@ from kernels_py._formats.interleave import comes_apart_again, every_other_column
 from kernels_py._formats.weights import Weights, can_join, join_columns, take_columns
 from kernels_py._hf.modules.edits import has_hooks, has_stock_forward, own_forward
 from kernels_py._hf.modules.packed import InnerLinear, LayerCodec, give
+from kernels_py._nn.activations import FP8_LAYOUTS
 
 if TYPE_CHECKING:
     from kernels_py._hf.modules.linear import PackedLinear
@@ -57,8 +58,10 @@ class Siblings:
             parts = [join_columns(parts)]
         matmuls = []
         for member, part in zip(self.members, parts, strict=False):
-            with blaming(member.codecs[""].stored.name):
-                matmuls.append(InnerLinear._holding(part))
+            codec = member.codecs[""]
+            activations = codec.activations if part.layout in FP8_LAYOUTS else None
+            with blaming(codec.stored.name):
+                matmuls.append(InnerLinear._holding(part, activations))
         present = [member.matmul for member in self.members if member.matmul is not None]
         if len(present) == len(matmuls):
             for old, new in zip(present, matmuls, strict=True):

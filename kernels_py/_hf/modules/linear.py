@@ -74,8 +74,10 @@ class PackedLinear(PackedModule, nn.Linear):
         return self
 
     def extra_repr(self) -> str:
-        stored = self.codecs[""].stored
-        return f"in_features={self.in_features}, out_features={self.out_features}, format={stored.format!r}"
+        codec = self.codecs[""]
+        features = f"in_features={self.in_features}, out_features={self.out_features}"
+        activations = f", activations={codec.activations!r}" if codec.activations else ""
+        return f"{features}, format={codec.stored.format!r}{activations}"
 
 
 def can_run_as_one(layers: Sequence[Any], x: Tensor) -> bool:

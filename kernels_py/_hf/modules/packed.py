@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from kernels_py._base.arguments import FLOAT_DTYPES, name_of
 from kernels_py._checkpoints.formats import FORMATS
 from kernels_py._checkpoints.layer import Features, StoredLayer, blaming, for_activations
-from kernels_py._formats.weights import Weights, column_share, row_share
+from kernels_py._formats.registry import INT4_LAYOUTS
+from kernels_py._formats.weights import Weights, column_share, in_layout, row_share
+from kernels_py._nn.activations import FP8_LAYOUTS, Activations
 from kernels_py._nn.collectives import ProcessGroup
 from kernels_py._nn.linear import QuantLinear
 from kernels_py._nn.watched import unwatched, watched
@@ -41,11 +43,21 @@ class Reading(NamedTuple):
     kept: dict[str, Tensor]  # small tensors that the weights would not give back
 
 
+def layout_with_fp8(layout: str, n: int) -> str | None:
+    """One that takes FP8 activations, and holds such a layer's codes, scales and zero points as they are."""
+    if layout in FP8_LAYOUTS:
+        return layout
+    has_zero_points = layout in INT4_LAYOUTS and not INT4_LAYOUTS[layout].has_offsets
+    return "gemm" if has_zero_points and n % INT4_LAYOUTS["gemm"].n_multiple == 0 else None
+
+
 class LayerCodec:
     """A layer's way from its checkpoint's tensors, and back to the same bits."""
 
-    def __init__(self, stored: StoredLayer, split: Split | None) -> None:
-        self.stored, self.split = stored, split
+    activations: Activations = None  # older pickles have none
+
+    def __init__(self, stored: StoredLayer, split: Split | None, activations: Activations = None) -> None:
+        self.stored, self.split, self.activations = stored, split, activations
         self.kept: dict[str, Tensor] = {}
 
     def read(self, tensors: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device) -> Reading:
@@ -56,8 +68,12 @@ class LayerCodec:
         )
         with blaming(self.stored.name):
             weights = for_activations(weights, dtype)
-            if self.split:
-                return Reading(self.split.share_of(weights), {})
+            weights = self.split.share_of(weights) if self.split else weights
+            layout = layout_with_fp8(weights.layout, weights.n) if self.activations else None
+            if layout and layout != weights.layout:
+                weights = in_layout(weights.copied_to(device), layout)
+        if self.split:
+            return Reading(weights, {})
         written = self._in_stored_shapes(weights)
         kept = {
             name: tensor.to("cpu", copy=True)
@@ -85,7 +101,7 @@ class LayerCodec:
 
     def _in_stored_shapes(self, weights: Weights) -> dict[str, Tensor]:
         format_, entries = FORMATS[self.stored.format], self.stored.entries
-        written = format_.write(weights)
+        written = format_.write(in_layout(weights, self.stored.layout) if self.activations else weights)
         return {
             n: t.reshape(entries[n].shape) if format_.repacks else t
             for n, t in written.items()
