@@ -99,4 +99,11 @@ def _config_group(name: str, group: Settings, stored_as: object) -> Rule:
         needs_order=has_order,
         format="compressed-tensors" if format_name == "packed_int4_by_columns" else format_name,
         quantizes_activations=bool(group.get("input_activations") or group.get("output_activations")),
+        has_fp8_tokens=_are_fp8_tokens(group.get("input_activations"))
+        and not group.get("output_activations"),
     )
+
+
+def _are_fp8_tokens(inputs: object) -> bool:
+    wanted = {"type": "float", "num_bits": 8, "strategy": "token", "dynamic": True, "symmetric": True}
+    return isinstance(inputs, Mapping) and wanted.items() <= {"symmetric": True, **inputs}.items()

@@ -13,6 +13,7 @@ class Rule(NamedTuple):
     is_symmetric: bool = False  # every zero point is the middle code
     format: str = ""  # a key of formats.FORMATS, unless it is the config's usual one
     quantizes_activations: bool = False  # or may; these kernels keep them in 16 bits
+    has_fp8_tokens: bool = False  # the only ones are its inputs: FP8, scaled for each token as it comes
     alternatives: tuple["Rule", ...] = ()  # for a layer whose tensors do not fit this one
 
 

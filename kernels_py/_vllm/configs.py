@@ -19,14 +19,23 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.models.utils import WeightsMapper
 
 import kernels_py
+from kernels_py._checkpoints.formats import FORMATS
 from kernels_py._checkpoints.settings import Settings
 from kernels_py._vllm import SWITCH, log
 from kernels_py._vllm.experts import AwqKernelsMoEMethod
 from kernels_py._vllm.linear import AwqKernelsLinearMethod
 from kernels_py._vllm.matrix import Packing
-from kernels_py._vllm.policy import role_in
+from kernels_py._vllm.policy import is_forced, role_in
 
 _DENSE = (type(None), UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod)
+
+
+def _expect_a_gain_in_fp8(layer: nn.Module, packing: Packing) -> None:
+    """Over vLLM's own method."""
+    if isinstance(layer, RoutedExperts):
+        raise ValueError("its experts would lose their FP8 activations")
+    if FORMATS[packing.format].layout == "fp8" and not is_forced():
+        raise ValueError("vLLM multiplies FP8 by FP8 itself")
 
 
 class _Sharing:
@@ -87,6 +96,8 @@ class _Sharing:
 
         try:
             packing = Packing.of(self._settings_of(layer, self._names_of(layer, prefix)))
+            if packing.rule.has_fp8_tokens and not refusal:
+                _expect_a_gain_in_fp8(layer, packing)
             if isinstance(layer, RoutedExperts):
                 return AwqKernelsMoEMethod(layer, packing, has_rival=not refusal)
             return AwqKernelsLinearMethod(prefix, packing, leave, has_rival=not refusal)
@@ -154,7 +165,8 @@ class CompressedConfig(_Sharing, CompressedTensorsConfig):
                 raise ValueError(f"the config has no scheme for {name}")
             weights = scheme["weights"].model_dump(mode="json")
             weights["actorder"] = scheme.get("stated_actorder", weights.get("actorder"))
-            group = {**scheme, "weights": weights, "targets": ["Linear"]}
+            inputs = scheme.get("input_activations") and scheme["input_activations"].model_dump(mode="json")
+            group = {**scheme, "weights": weights, "input_activations": inputs, "targets": ["Linear"]}
             settings.append({**self.stated, "config_groups": {"its group": group}})
         return settings
 

@@ -13,13 +13,16 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kernels_py._base.arguments import FLOAT_DTYPES_AND_FP32
-from kernels_py._formats.fusion import GATES, Fusion
+from kernels_py._formats.fusion import GATES, NO_FUSION, Fusion
 from kernels_py._nn.norm import rms_norm
 from kernels_py._ops import matmul as _matmul  # noqa: F401  (these define the ops)
 from kernels_py._ops import tiled as _tiled  # noqa: F401
 
 # With the number of their arguments before the epilogue's.
-_MATMULS = {torch.ops.awq_kernels.awq_gemm.default: 4, torch.ops.awq_kernels.tiled_gemm.default: 8}
+_MATMULS: dict[object, int] = {
+    torch.ops.awq_kernels.awq_gemm.default: 4,
+    torch.ops.awq_kernels.tiled_gemm.default: 8,
+}
 _RESHAPE = torch.ops.aten.reshape.default
 _KEEP_THE_VALUES = _RESHAPE, torch.ops.prims.convert_element_type.default
 _ALONG_AN_AXIS = torch.ops.aten.slice.Tensor, torch.ops.aten.cat.default
@@ -55,10 +58,22 @@ class FuseEpilogues(CustomGraphPass):
         return get_hash_for_files((__file__,))
 
     def __call__(self, graph: fx.Graph) -> None:
-        for matmul in [node for node in graph.nodes if _MATMULS.get(node.target) == len(node.args)]:
-            if not matmul.kwargs and not _fuse_gate(graph, matmul):
+        for matmul in [node for node in graph.nodes if _is_a_bare_matmul(node)]:
+            if not _fuse_gate(graph, matmul):
                 _fuse_residual(graph, matmul)
         graph.eliminate_dead_code()
+
+
+def _is_a_bare_matmul(node: fx.Node) -> bool:
+    if (count := _MATMULS.get(node.target)) is None or node.kwargs:
+        return False
+    return node.args[count : count + len(NO_FUSION)] in ((), NO_FUSION)
+
+
+def _with_epilogue(matmul: fx.Node, residual: fx.Node | None = None, gate: int = 0) -> tuple[Any, ...]:
+    """Its arguments, which may end with the mode of its activations."""
+    count = _MATMULS[matmul.target]
+    return *matmul.args[:count], None, residual, gate, *matmul.args[count + len(NO_FUSION) :]
 
 
 def _kind(node: object) -> tuple[list[str], int, torch.dtype] | None:
@@ -98,7 +113,9 @@ def _fuse_residual(graph: fx.Graph, matmul: fx.Node) -> None:
     if residual is y or y not in user.args[:2] or _kind(residual) != _kind(matmul):
         return
     with graph.inserting_before(user):
-        total = _insert(graph, matmul.target, matmul, *matmul.args, None, _reshaped(graph, residual, matmul))
+        total = _insert(
+            graph, matmul.target, matmul, *_with_epilogue(matmul, _reshaped(graph, residual, matmul))
+        )
         total = _reshaped(graph, total, y if is_a_norm else user)
         if is_a_norm:
             normed = _insert(graph, _NORM, total, total, *user.args[2:4])
@@ -137,7 +154,7 @@ def _fuse_gate(graph: fx.Graph, matmul: fx.Node) -> bool:
     if not (gate := _gate_computed_by(steps, width)):
         return False
     with graph.inserting_before(steps[-1]):
-        gated = graph.create_node("call_function", matmul.target, (*matmul.args, None, None, gate))
+        gated = graph.create_node("call_function", matmul.target, _with_epilogue(matmul, gate=gate))
         gated.meta["val"] = (y := matmul.meta["val"]).new_empty(y.shape[0], width // 2)
         steps[-1].replace_all_uses_with(_reshaped(graph, gated, steps[-1]))
     return True

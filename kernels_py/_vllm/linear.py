@@ -10,10 +10,12 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.parameter import BasevLLMParameter, PackedColumnParameter, PackedvLLMParameter
 
 from kernels_py._checkpoints.layer import blaming
+from kernels_py._formats.activations import FP8_WHERE_FASTER, SIXTEEN_BITS
 from kernels_py._formats.fusion import Fusion
 from kernels_py._formats.interleave import interleave_columns
 from kernels_py._formats.registry import TILED_LAYOUTS
-from kernels_py._formats.weights import has_equal_runs, in_layout, take_columns
+from kernels_py._formats.weights import Weights, has_equal_runs, in_layout, take_columns
+from kernels_py._nn import activations
 from kernels_py._nn.linear import QuantLinear
 from kernels_py._nn.storage import Storage
 from kernels_py._vllm import compile_cache, fusion
@@ -82,7 +84,7 @@ class AwqKernelsLinearMethod(LinearMethodBase):
                 half = parts[0].n // 2
                 parts = [interleave_columns(*(take_columns(parts[0], start, half) for start in (0, half)))]
             linears = [QuantLinear._holding(part) for part in parts]
-        self._matmuls = []
+        self._matmuls, self._mode = [], self._mode_for(parts)
         for number, linear in enumerate(linears):
             operands = zip(self._matrix.operand_names(number), linear._storage.operands(linear), strict=False)
             names = [hold(layer, name, tensor) for name, tensor in operands]
@@ -91,14 +93,22 @@ class AwqKernelsLinearMethod(LinearMethodBase):
         settings = [
             (storage.layout, storage.group_size, storage.launch_settings()) for storage, _ in self._matmuls
         ]
-        compile_cache.note(self._config, layer, self._prefix, self._is_interleaved, settings)
+        compile_cache.note(self._config, layer, self._prefix, self._is_interleaved, settings, self._mode)
+
+    def _mode_for(self, parts: list[Weights]) -> int:
+        """The op itself keeps 16 bits for a shape that FP8 cannot take, but raises for such a GPU."""
+        can_follow = self._packing.rule.has_fp8_tokens and not any(
+            activations.obstacle_to_fp8(part.tensors["qweight"].device, part.layout) for part in parts
+        )
+        return FP8_WHERE_FASTER if can_follow else SIXTEEN_BITS
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         is_plain = len(self._matmuls) == 1 and not self._is_interleaved
         fuses = is_plain and bias is not None and bias.dtype == x.dtype
+        epilogue = Fusion(bias if fuses else None)
         outputs = [
-            storage.multiply(rows, Fusion(bias if fuses else None), *(getattr(layer, name) for name in names))
+            storage.multiply(rows, epilogue, *(getattr(layer, name) for name in names), mode=self._mode)
             for storage, names in self._matmuls
         ]
         y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)

@@ -47,12 +47,14 @@ class Packing(NamedTuple):
         if others or rule is None:
             raise ValueError("its parts are not quantized alike")
         name = rule.format or usual
+        takes_fp8 = rule.has_fp8_tokens and (name == "compressed-tensors" or FORMATS[name].layout == "fp8")
         # Without FP4 tensor cores, vLLM keeps those activations in 16 bits too.
-        if rule.quantizes_activations and (name != "nvfp4" or current_platform.has_device_capability(100)):
+        keeps_16_bits = name == "nvfp4" and not current_platform.has_device_capability(100)
+        if rule.quantizes_activations and not (takes_fp8 or keeps_16_bits):
             raise ValueError("it has quantized activations")
         if not FORMATS[name].repacks and not LAYOUTS[FORMATS[name].layout].survives_repacking:
             raise ValueError(f"vLLM cannot cut the tensors of the {name} format")
-        return cls(name, rule)
+        return cls(name, rule._replace(has_fp8_tokens=takes_fp8))
 
 
 class Slot(NamedTuple):
@@ -118,7 +120,7 @@ class Matrix:
             )
             step = Fraction(128, base[name].shape[n_axis])
             slots[name] = Slot(shape, _dtype_for(spec), k_axis, n_axis, step if step % 1 else int(step))
-        if self.rule.quantizes_activations:
+        if self.rule.quantizes_activations and not self.rule.has_fp8_tokens:
             slots[_INPUT_SCALE] = Slot((len(self.widths), 1), torch.float32, None, None, 1)
         return slots
 

@@ -28,8 +28,12 @@ class Role(NamedTuple):
         return f"for {layers}, because {self.reason}"
 
 
+def is_forced() -> bool:
+    return os.environ.get(SWITCH) == "1"
+
+
 def role_on_this_device() -> Role:
-    if os.environ.get(SWITCH) == "1":
+    if is_forced():
         return Role(True, f"{SWITCH} is 1")
     if not current_platform.is_cuda_alike():
         return Role(False, "it does not run on a GPU")

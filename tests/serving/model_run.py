@@ -90,10 +90,15 @@ def matmuls_of(model, config, tokens):
             torch.autograd.profiler.profile(record_shapes=True) as profile,
         ):
             hidden = model(tokens, positions)
-    names = "awq_kernels::awq_gemm", "awq_kernels::tiled_gemm"
+    names = "awq_kernels::awq_gemm", "awq_kernels::gptq_gemm", "awq_kernels::tiled_gemm"
     calls = [event for event in profile.function_events if event.name in names]
     return hidden, [
-        {"has_residual": bool(call.input_shapes[-2]), "gate": call.concrete_inputs[-1]} for call in calls
+        {
+            "has_residual": bool(call.input_shapes[-3]),
+            "gate": call.concrete_inputs[-2],
+            "activations": call.concrete_inputs[-1],
+        }
+        for call in calls
     ]
 
 
@@ -124,7 +129,14 @@ def run(job, result):
             stack.enter_context(
                 mock.patch.object(MoEActivation, "from_str", return_value=MoEActivation(activation))
             )
+        if DEVICE == "cpu" and "PRETEND_HOPPER" in job["environment"]:
+            stack.enter_context(mock.patch("kernels_py._nn.activations.obstacle_to_fp8", return_value=None))
+            leading = mock.Mock(leads=True)
+            stack.enter_context(
+                mock.patch("kernels_py._vllm.policy.role_on_this_device", return_value=leading)
+            )
         model = get_model(vllm_config=config)
+        result["digest"] = dict(config.additional_config)
         with mock.patch.dict(config.additional_config, clear=True):
             result["stock key"] = aot_compile_hash_factors(config)[:2]
         result["key"] = aot_compile_hash_factors(config)[:2]

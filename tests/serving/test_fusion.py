@@ -26,7 +26,7 @@ def rounded_to_fp8(x):
     return functional.silu(x).to(torch.float8_e5m2).float()
 
 
-CASES = {  # with the matmul's last argument, if it is fused
+CASES = {  # with the matmul's residual or gate, if it is fused
     "silu": (gated(functional.silu), 1),
     "gelu_tanh": (gated(lambda x: functional.gelu(x, approximate="tanh")), 2),
     "residual": (lambda y, other: [other + y], "residual"),
@@ -45,15 +45,16 @@ CASES = {  # with the matmul's last argument, if it is fused
 
 
 @pytest.mark.parametrize("tracing_mode", ["fake", "symbolic"])
+@pytest.mark.parametrize("activations", [0, 2], ids=["16-bit", "fp8"])
 @pytest.mark.parametrize("name", CASES)
-def test_it_fuses_only_what_the_epilogue_computes(name, tracing_mode):
+def test_it_fuses_only_what_the_epilogue_computes(name, activations, tracing_mode):
     after, fused = CASES[name]
     packed = kernels_py.pack(*kernels_py.quantize(torch.randn(128, 64).half(), 32))
     x, other = torch.randn(5, 128).half(), torch.randn(5, 64).half()
 
     def model(x, other):
         torch._check(other.shape[0] == x.shape[0])
-        return after(MATMUL(x, *packed), other.reshape(x.shape[0], 64))
+        return after(MATMUL(x, *packed, None, None, 0, activations), other.reshape(x.shape[0], 64))
 
     traced = make_fx(model, select_decomp_table(), tracing_mode=tracing_mode, _allow_non_fake_inputs=True)(
         x, other
@@ -62,8 +63,8 @@ def test_it_fuses_only_what_the_epilogue_computes(name, tracing_mode):
     FuseEpilogues()(traced.graph)
     traced.recompile()
     [matmul] = traced.graph.find_nodes(op="call_function", target=MATMUL)
-    last = matmul.args[4:] and matmul.args[-1]
-    assert ("residual" if isinstance(last, torch.fx.Node) else last or None) == fused
+    residual, gate = matmul.args[5:7] or (None, 0)
+    assert ("residual" if residual else gate or None) == fused
     for got, expected in zip(traced(x, other), model(x, other), strict=True):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
         assert relative_error(got, expected) < 1e-3
