@@ -9,7 +9,7 @@ from kernels_py._formats import exl2
 from kernels_py._runtime.plans import MAIN_LOOPS
 from kernels_py._tools import bench, check, compile, convert, generate, info, tune
 from kernels_py._tools.bench import matmul, model
-from kernels_py._tools.bench.peers import PEERS
+from kernels_py._tools.bench.peers import ALL_PEERS
 from kernels_py._tools.harness.options import DTYPES
 from kernels_py._tools.harness.samples import SAMPLES
 
@@ -70,6 +70,10 @@ def add_main_loop(parser: Arguments) -> None:
     parser.add_argument("--main-loop", choices=MAIN_LOOPS, help="force one of the GPU's main loops")
 
 
+def add_activations(parser: Arguments, meaning: str) -> None:
+    parser.add_argument("--activations", choices=["fp8"], help=f"{meaning} (needs a Hopper GPU)")
+
+
 def _info(parser: Parser) -> None:
     add_device(parser)
     parser.add_argument(
@@ -99,6 +103,7 @@ def _generate(parser: Parser) -> None:
     parser.add_argument("--max-new-tokens", type=positive, default=48, help="(default: %(default)s)")
     parser.add_argument("--dtype", choices=DTYPES, help="of the activations (default: the model's)")
     parser.add_argument("--fp8-cache", action="store_true", help="keep keys and values in 8 bits")
+    add_activations(parser, "trade some accuracy for faster long prompts")
     add_rounding(parser)
     add_device(parser)
     add_main_loop(parser)
@@ -128,6 +133,7 @@ def _bench(parser: Parser) -> None:
     group = parser.add_argument_group("the matmul, experts, step and model suites")
     add_group_size(group, 128)
     add_main_loop(group)
+    add_activations(parser.add_argument_group("the matmul and model suites"), "time FP8 activations too")
     _matmul_suite(parser.add_argument_group("the matmul suite"))
     _model_suite(parser.add_argument_group("the model suite"))
 
@@ -142,7 +148,7 @@ def _matmul_suite(parser: Arguments) -> None:
         help="layers that run in turn (default: the four of a Llama-3-8B block)",
     )
     parser.add_argument("--rows", type=positive, nargs="+", default=matmul.ROWS, metavar="M")
-    parser.add_argument("--peers", choices=PEERS, nargs="*", help="(default: all that are installed)")
+    parser.add_argument("--peers", choices=ALL_PEERS, nargs="*", help="(default: all that are installed)")
     add_layouts(parser)
     parser.add_argument(
         "--as-ampere",
@@ -158,9 +164,9 @@ def _model_suite(parser: Arguments) -> None:
     parser.add_argument(
         "--modes",
         choices=model.MODES,
-        nargs="+",
+        nargs="*",
         default=list(model.MODES),
-        help="of decoding (default: all)",
+        help="of decoding; with none, only the prompt is timed (default: all)",
     )
 
 

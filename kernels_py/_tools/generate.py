@@ -30,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = _device(arguments.device, is_split)
     if arguments.main_loop and device.type != "cuda":
         raise ValueError("--main-loop chooses among GPU kernels, but the model would run on the CPU")
+    options.expect_activations(arguments.activations, device, arguments.main_loop)
     import transformers
 
     from kernels_py._checkpoints.checkpoint import open_checkpoint
@@ -61,8 +62,10 @@ def run(arguments: argparse.Namespace) -> int:
             dtype=arguments.dtype,
             tensor_parallel=is_split,
             trust_remote_code=is_trusted,
+            activations=arguments.activations,
         )
-        _tell(f"Running in {name_of(model.dtype)} on {options.describe_device(device)}.")
+        prompts = ", with FP8 activations for long prompts," if arguments.activations else ""
+        _tell(f"Running in {name_of(model.dtype)}{prompts} on {options.describe_device(device)}.")
         streamer = _Stopwatch(
             transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         )

@@ -9,6 +9,7 @@ import torch
 
 from kernels_py import _vllm
 from kernels_py._base.arguments import resolve_group_size
+from kernels_py._nn.activations import FP8_LAYOUTS, obstacle_to_fp8
 from kernels_py._runtime.native import Extension, extension_of_layout, extensions, is_compiling_allowed
 from kernels_py._runtime.plans import Problem
 from kernels_py._runtime.tuning import table
@@ -115,6 +116,17 @@ def _other_functions(layer: Problem) -> Iterator[Line]:
         extension = extensions[name]
         on_gpu = "CUDA kernels" if extension.module else _absent(extension)
         yield from _labelled(label, [functions, on_gpu if layer.device.type == "cuda" else PLAIN])
+    yield "FP8 activations", _fp8_activations(layer)
+
+
+def _fp8_activations(layer: Problem) -> str:
+    if layer.device.type == "cuda" and (extension := extension_of_layout["gemm"]).module is None:
+        return _absent(extension)
+    try:
+        obstacle = obstacle_to_fp8(layer.device, "gemm", layer.k, layer.n, layer.group_size)
+    except RuntimeError as error:
+        return f"will raise: {error}"
+    return f"not here, because {obstacle}" if obstacle else f"on request, in {', '.join(FP8_LAYOUTS)}"
 
 
 def _absent(extension: Extension) -> str:

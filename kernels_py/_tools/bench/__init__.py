@@ -23,11 +23,14 @@ SUITES = {
 def run(arguments: argparse.Namespace) -> int:
     if arguments.chart and "matmul" not in arguments.suite:
         raise ValueError("--chart draws the matmul suite, which --suite leaves out")
+    if arguments.activations and {"matmul", "model"}.isdisjoint(arguments.suite):
+        raise ValueError("--activations is for the matmul and model suites, which --suite leaves out")
     # Each suite refuses bad options here, before any has spent time.
     reports = [SUITES[name].prepare(arguments) for name in dict.fromkeys(arguments.suite)]
     device = options.choose_device(arguments.device)
     if device.type != "cuda":
         raise ValueError("the benchmark needs a CUDA GPU; `awq-kernels info` says what torch sees")
+    options.expect_activations(arguments.activations, device, arguments.main_loop)
     build = extension_of_layout["gemm"].require().build_info()
     print(f"Microseconds per call on {options.describe_device(device)}")
     print(f"with torch {torch.__version__} and kernels compiled by {build['platform']} {build['toolkit']}.")

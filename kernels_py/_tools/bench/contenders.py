@@ -7,10 +7,13 @@ from typing import NamedTuple
 import torch
 
 from kernels_py._base.arguments import FLOAT_DTYPES
+from kernels_py._formats.activations import FP8_WHERE_FASTER
 from kernels_py._runtime.plans import Override
+from kernels_py._tools.harness import fp8
 from kernels_py._tools.harness.samples import SAMPLES, Gemm, Matmul, Sample, Weights
 
 BASE_LAYOUT = Gemm.layout.name  # which peers and the other layouts are compared with
+WITH_FP8 = ", FP8 x"  # ends a row's name
 Bind = Callable[..., Matmul]  # takes a copy of the weights
 
 
@@ -45,6 +48,7 @@ class Contender(NamedTuple):
     dtype: torch.dtype = torch.float16
     most_rows: float = float("inf")
     override: Override | None = None  # replaces the thread's own while this one runs
+    has_fp8_activations: bool = False
 
 
 def _ours(kind: type[Sample], scale_dtype: torch.dtype, layer: Layer) -> Prepared:
@@ -64,6 +68,22 @@ def ours(layout: str, dtype: torch.dtype) -> dict[str, Contender]:
     all_bf16 = Contender(functools.partial(_ours, Gemm, torch.bfloat16), torch.bfloat16)
     mixed = {label(layout, each): Contender(prepare, each) for each in FLOAT_DTYPES}
     return mixed | {"gemm bf16, bf16 scales": all_bf16}
+
+
+def _ours_with_fp8(kind: type[Sample], layer: Layer) -> Prepared:
+    sample = kind(layer)
+    return Prepared(sample.tensors, functools.partial(fp8.bind, sample, FP8_WHERE_FASTER), sample.dense)
+
+
+def ours_with_fp8(layout: str, dtype: torch.dtype) -> dict[str, Contender]:
+    """As a user gets them: quantizing x counts, and few rows stay in 16 bits."""
+    if layout not in fp8.FP8_SAMPLES:
+        return {}
+    prepare = functools.partial(_ours_with_fp8, SAMPLES[layout])
+    return {
+        label(layout, each) + WITH_FP8: Contender(prepare, each, has_fp8_activations=True)
+        for each in (FLOAT_DTYPES if layout == BASE_LAYOUT else [dtype])
+    }
 
 
 def ours_as_ampere(main_loop: str | None) -> Contender:

@@ -20,8 +20,9 @@ from kernels_py._tools.bench.contenders import (
     label,
     ours,
     ours_as_ampere,
+    ours_with_fp8,
 )
-from kernels_py._tools.bench.peers import PEERS
+from kernels_py._tools.bench.peers import ALL_PEERS, PEERS
 from kernels_py._tools.bench.tables import Column, Table, print_table, ratios
 from kernels_py._tools.harness import availability, options
 from kernels_py._tools.harness.samples import SAMPLES
@@ -32,7 +33,8 @@ ROWS = [1, 4, 16, 32, 64, 128, 256, 1024, 4096]
 
 def prepare(arguments: argparse.Namespace) -> Callable[[torch.device], None]:
     layers = [(k, n, resolve_group_size(arguments.group_size, k)) for k, n in arguments.shapes]
-    others, dtype = BASELINE | _peers(arguments.peers), options.DTYPES[arguments.dtype]
+    with_fp8 = arguments.activations is not None
+    others, dtype = BASELINE | _peers(arguments.peers, with_fp8), options.DTYPES[arguments.dtype]
     if (arguments.as_ampere or arguments.chart) and BASE_LAYOUT not in arguments.layouts:
         raise ValueError("--as-ampere and --chart show the gemm layout, which --layouts leaves out")
     if arguments.as_ampere:
@@ -42,7 +44,7 @@ def prepare(arguments: argparse.Namespace) -> Callable[[torch.device], None]:
     if arguments.chart:
         chart.require_writable(arguments.chart)
     return functools.partial(
-        _report, layers, arguments.rows, arguments.layouts, dtype, others, arguments.chart
+        _report, layers, arguments.rows, arguments.layouts, dtype, with_fp8, others, arguments.chart
     )
 
 
@@ -51,13 +53,14 @@ def _report(
     rows: Sequence[int],
     layouts: Sequence[str],
     dtype: torch.dtype,
+    with_fp8: bool,
     others: dict[str, Contender],
     chart_path: Path | None,
     device: torch.device,
 ) -> None:
     block = [Layer(k, n, group_size, rows, device) for k, n, group_size in layers]
     read_floor = measure.read_floor_us(*(sum(tensor.nbytes for tensor in layer.packed) for layer in block))
-    times = _time_matmuls(block, _ours(layouts, dtype, block) | others)
+    times = _time_matmuls(block, _ours(layouts, dtype, with_fp8, block) | others)
     floor = summary.floor(times, read_floor, sum(k * n for k, n, _ in layers), rows)
     times = {**times, **summary.best_peer(times)}
     print(f"\n{chart.describe(layers)}.")
@@ -79,7 +82,9 @@ def _columns(rows: Sequence[int], digits: int = 1) -> list[Column]:
     return [(f"M={m}", digits) for m in rows]
 
 
-def _ours(layouts: Sequence[str], dtype: torch.dtype, block: Sequence[Layer]) -> dict[str, Contender | None]:
+def _ours(
+    layouts: Sequence[str], dtype: torch.dtype, with_fp8: bool, block: Sequence[Layer]
+) -> dict[str, Contender | None]:
     """None keeps the row of a layout that cannot run this block."""
     contenders: dict[str, Contender | None] = {}
     for name in layouts:
@@ -89,17 +94,19 @@ def _ours(layouts: Sequence[str], dtype: torch.dtype, block: Sequence[Layer]) ->
             if reason := misfit or availability.why_unavailable(kind.layout.name, layer.device):
                 print(f"{name} was not run on {layer}: {reason}", file=sys.stderr)
                 can_run = False
-        contenders |= {row: contender if can_run else None for row, contender in ours(name, dtype).items()}
+        rows = ours(name, dtype) | (ours_with_fp8(name, dtype) if with_fp8 else {})
+        contenders |= {row: contender if can_run else None for row, contender in rows.items()}
     return contenders
 
 
-def _peers(names: Sequence[str] | None) -> dict[str, Contender]:
+def _peers(names: Sequence[str] | None, with_fp8: bool) -> dict[str, Contender]:
     if names is None:
-        return {name: peer.contender for name, peer in PEERS.items() if not peer.why_missing()}
+        peers = ALL_PEERS if with_fp8 else PEERS
+        return {name: peer.contender for name, peer in peers.items() if not peer.why_missing()}
     for name in names:
-        if reason := PEERS[name].why_missing():
+        if reason := ALL_PEERS[name].why_missing():
             raise ValueError(f"--peers: {name} is not installed: {reason}")
-    return {name: PEERS[name].contender for name in names}
+    return {name: ALL_PEERS[name].contender for name in names}
 
 
 @contextlib.contextmanager
@@ -107,7 +114,7 @@ def _reporting_a_peers_failure(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if name not in PEERS:
+        if name not in ALL_PEERS:
             raise RuntimeError(f"{name}: {error}") from error
         # Only the cause says why a library would not load.
         cause = f" from {error.__cause__!r}" if error.__cause__ else ""

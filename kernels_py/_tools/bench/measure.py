@@ -11,7 +11,7 @@ import awq_ext
 from kernels_py._runtime.native import extension_of_layout
 from kernels_py._runtime.plans import overriding
 from kernels_py._tools.bench.contenders import Contender, Layer, Prepared
-from kernels_py._tools.harness import timing
+from kernels_py._tools.harness import fp8, timing
 from kernels_py._tools.harness.samples import Matmul
 
 # Far above rounding and far below a wrong layout: a contender past it is not computing this result.
@@ -30,13 +30,14 @@ def require_close(got: torch.Tensor, expected: torch.Tensor, what: str, limit: f
 class _Copies:
     """A contender's matmuls on so many copies of one layer."""
 
-    def __init__(self, layer: Layer, prepared: Prepared, dtype: torch.dtype, count: int) -> None:
-        self.layer, self.dtype = layer, dtype
+    def __init__(self, layer: Layer, prepared: Prepared, contender: Contender, count: int) -> None:
+        self.layer, self.dtype = layer, contender.dtype
+        self.limit = fp8.MOST_ERROR if contender.has_fp8_activations else WRONG_ERROR
         copies = [[tensor.clone() for tensor in prepared.weights] for _ in range(count)]
         self.default = [prepared.bind(*tensors) for tensors in copies]
         self.schedules = {name: [bind(*tensors) for tensors in copies] for name, bind in prepared.schedules}
         dense = layer.dense if prepared.dense is None else prepared.dense
-        self.expected = {m: _checked_rows(layer.x(m, dtype)).float() @ dense for m in layer.rows}
+        self.expected = {m: _checked_rows(layer.x(m, self.dtype)).float() @ dense for m in layer.rows}
 
     def calls(self, m: int) -> list[timing.Call]:
         """On the schedule that is fastest by itself. Raises if the default's result is wrong."""
@@ -52,7 +53,9 @@ class _Copies:
 
     def _checked(self, matmuls: Sequence[Matmul], m: int) -> list[timing.Call]:
         x = self.layer.x(m, self.dtype)
-        require_close(_checked_rows(matmuls[-1](x)), self.expected[m], f"on {self.layer} at M = {m}")
+        require_close(
+            _checked_rows(matmuls[-1](x)), self.expected[m], f"on {self.layer} at M = {m}", self.limit
+        )
         return [functools.partial(matmul, x) for matmul in matmuls]
 
 
@@ -66,7 +69,7 @@ def block_timer(contender: Contender, layers: Sequence[Layer]) -> Callable[[int]
     count = timing.copies_past_l2(sum(tensor.nbytes for each in prepared for tensor in each.weights))
     if has_schedules := any(each.schedules for each in prepared):  # which are ranked one layer at a time
         count = timing.copies_past_l2(min(sum(tensor.nbytes for tensor in each.weights) for each in prepared))
-    block = [_Copies(*pair, contender.dtype, count) for pair in zip(layers, prepared, strict=True)]
+    block = [_Copies(*pair, contender, count) for pair in zip(layers, prepared, strict=True)]
     rest = REST_AFTER_RANKING_SECONDS if has_schedules else timing.REST_SECONDS
 
     def measure(m: int) -> float | None:

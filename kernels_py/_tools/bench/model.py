@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from kernels_py._base.arguments import resolve_group_size
 from kernels_py._tools.bench.tables import print_table
-from kernels_py._tools.harness import options
+from kernels_py._tools.harness import fp8, options
 
 SHAPE = {
     "vocab_size": 128256,
@@ -26,6 +27,8 @@ MODES = ("eager", "graph", "compile")
 BATCHES, LONG_PROMPT = (1, 16), 2048
 # Between the two models' logits. Both round in 16 bits through every block, and a wrong layer gives about 1.
 MOST_ERROR = {torch.float16: 0.03, torch.bfloat16: 0.25}
+# FP8's errors in a block's four matmuls, as if each came anew on the whole residual stream.
+MOST_FP8_ERROR = fp8.MOST_ERROR * (4 * SHAPE["num_hidden_layers"]) ** 0.5
 
 
 def prepare(arguments: argparse.Namespace) -> Callable[[torch.device], None]:
@@ -49,6 +52,8 @@ def _report(arguments: argparse.Namespace, device: torch.device) -> None:
         packed = load_model(folder, device=device, dtype=dtype)
         seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
         dense = models.dense_twin(Path(folder), dtype, device)
+        asked = arguments.activations
+        with_fp8 = load_model(folder, device=device, dtype=dtype, activations=asked) if asked else None
     print(f"\nWith transformers {transformers.__version__}:")
     print(f"{size / 1e9:.2f} GB load in {seconds:.1f} s. GPU memory peaks at {peak / size:.3f} times that.")
 
@@ -63,11 +68,32 @@ def _report(arguments: argparse.Namespace, device: torch.device) -> None:
 
     columns = [("4-bit", 1), ("dense", 1), ("ratio", 2)]
     print_table("Milliseconds", columns, {f"prompt of {LONG_PROMPT}": compare(models.prompt, LONG_PROMPT)})
+    if with_fp8 is not None:
+        _report_fp8(packed, with_fp8)
     rows = {
         f"{mode}, batch {batch}": compare(models.decode, mode, batch)
         for mode in dict.fromkeys(arguments.modes)
         for batch in BATCHES
     }
-    print_table("Tokens a second", columns, rows)
+    if rows:
+        print_table("Tokens a second", columns, rows)
     if "graph" in arguments.modes:
         print_table("Milliseconds", columns[:1], {name: [ms] for name, ms in models.chat(packed).items()})
+
+
+def _report_fp8(plain: Any, with_fp8: Any) -> None:
+    from kernels_py._tools.bench import models
+
+    (before, expected), (after, logits) = (models.prompt(each, LONG_PROMPT) for each in (plain, with_fp8))
+    error = float((logits.float() - expected).norm() / expected.float().norm())
+    if not error < MOST_FP8_ERROR:
+        raise RuntimeError(f"wrong result: FP8 activations change the logits by {error:.1%}")
+    times = {
+        f"prompt of {LONG_PROMPT}, forward": [before, after],
+        f"prompt of {LONG_PROMPT}, generate": [
+            models.first_token(each, LONG_PROMPT) for each in (plain, with_fp8)
+        ],
+    }
+    columns = [("16-bit x", 1), ("FP8 x", 1), ("speed-up", 2)]
+    print_table("Milliseconds", columns, {name: [a, b, a / b] for name, (a, b) in times.items()})
+    print(f"\nFP8 activations change this random model's logits by {error:.1%}.")

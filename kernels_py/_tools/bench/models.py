@@ -85,6 +85,13 @@ def chat(model: Any) -> dict[str, float]:
     }
 
 
+def first_token(model: Any, length: int) -> float:
+    """Milliseconds for plain `generate` to answer a prompt with one token."""
+    tokens = some_tokens(model, 1, length)
+    _, *times = (_milliseconds(model, tokens, 1) for _ in range(10))
+    return statistics.median(times)
+
+
 @torch.no_grad()
 def prompt(model: Any, length: int) -> tuple[float, torch.Tensor]:
     """Milliseconds to the first token's logits, and those."""

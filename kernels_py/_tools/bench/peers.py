@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import json
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -41,7 +41,6 @@ def _torch_int4(layer: Layer) -> Prepared:
 
 def _humming(layer: Layer, **settings: bool) -> Prepared:
     from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
 
     config = {"quant_method": "awq", "bits": 4, "group_size": layer.group_size, "zero_point": True}
     module = HummingLayer(
@@ -49,6 +48,25 @@ def _humming(layer: Layer, **settings: bool) -> Prepared:
     ).cuda()
     stored = zip(["qweight", "scales", "qzeros"], layer.packed, strict=True)
     module.load_from_tensors({name: tensor.clone() for name, tensor in stored})
+    return _prepared_humming(module, layer, settings)
+
+
+def _humming_with_fp8(layer: Layer, **settings: bool) -> Prepared:
+    """The layer's codes and scales without its zero points, which spares it some work."""
+    from humming.layer import HummingLayer
+
+    weights, inputs = {"dtype": "int4", "group_size": layer.group_size}, {"dtype": "float8e4m3"}
+    module = HummingLayer(layer.n, layer.k, weights, inputs, torch_dtype=torch.bfloat16).cuda()
+    scales = layer.scales.bfloat16()
+    module.load_from_tensors({"weight": _pack_rows(layer.codes.T), "weight_scale": scales.T.contiguous()})
+    dense = layer.expand(layer.codes, torch.full_like(layer.zeros, 8), scales)
+    # The call's own settings reach the kernel that quantizes x.
+    return _prepared_humming(module, layer, settings, **settings)._replace(dense=dense)
+
+
+def _prepared_humming(module: Any, layer: Layer, settings: dict[str, bool], **of_the_call: bool) -> Prepared:
+    from humming.tune import get_heuristics_config
+
     module.transform()
     # Its own default choices, less the ranges of M that are not timed: it would compile them all.
     choices = [
@@ -57,12 +75,12 @@ def _humming(layer: Layer, **settings: bool) -> Prepared:
         if any(low < m <= high for m in layer.rows)
     ]
     tuning = json.dumps(choices)
-    names = ["weight", "weight_scale", "zero_point"]
+    names = [name for name, _ in module.named_parameters()]
 
     def bind(*weights: torch.Tensor) -> Matmul:
         twin = copy.copy(module)
         twin._parameters = dict(zip(names, weights, strict=True))
-        return functools.partial(twin, tuning_config=tuning)
+        return functools.partial(twin, tuning_config=tuning, **of_the_call)
 
     return Prepared([getattr(module, name).data for name in names], bind)
 
@@ -130,3 +148,11 @@ PEERS = {
     "gemlite": Peer(Contender(_gemlite), "gemlite"),
     "torch_int4": Peer(Contender(_torch_int4, torch.bfloat16, most_rows=256)),
 }
+FP8_PEERS = {
+    name: Peer(Contender(prepare, torch.bfloat16, has_fp8_activations=True), "humming")
+    for name, prepare in {
+        "humming_fp8": functools.partial(_humming_with_fp8),
+        "humming_fp8_pdl": functools.partial(_humming_with_fp8, use_pdl=True),
+    }.items()
+}
+ALL_PEERS = PEERS | FP8_PEERS

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
-from kernels_py._tools.bench.contenders import CUBLAS, OURS, OURS_AS_AMPERE
-from kernels_py._tools.bench.peers import PEERS
+from kernels_py._tools.bench.contenders import CUBLAS, OURS, OURS_AS_AMPERE, WITH_FP8
+from kernels_py._tools.bench.peers import FP8_PEERS, PEERS
 from kernels_py._tools.bench.tables import Table, ratio
 
 READ_FLOOR = "read floor"
 BEST_PEER = "best 4-bit peer"
-COMPARED = ((BEST_PEER, OURS), (OURS, CUBLAS), ("marlin", OURS_AS_AMPERE))
+COMPARED = (
+    *((BEST_PEER, OURS), (OURS, CUBLAS), ("marlin", OURS_AS_AMPERE)),
+    *((name, OURS + WITH_FP8) for name in (OURS, *FP8_PEERS)),
+)
 
 
 def _lowest(rows: Iterable[Sequence[float | None]]) -> list[float | None]:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
+from kernels_py._nn.activations import obstacle_to_fp8
 from kernels_py._runtime.native import extensions
-from kernels_py._tools.check import attention, elementwise, experts, matmul
+from kernels_py._tools.check import attention, elementwise, experts, fp8, matmul
 from kernels_py._tools.check.cases import Case
 from kernels_py._tools.harness import availability, options
 
@@ -21,6 +22,10 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"note  {name} was not run: {reason}")
         else:
             passed &= _report_cases(matmul.cases(name, kind, device))
+    if reason := obstacle_to_fp8(device):
+        print(f"note  FP8 activations were not run: {reason}")
+    else:
+        passed &= _report_cases(fp8.cases(device))
     for family in experts, elementwise, attention:
         passed &= _report_cases(family.cases(device))
     caveat = "" if device.type == "cuda" else "; no GPU kernel was run"

@@ -6,6 +6,7 @@ import re
 import torch
 
 from kernels_py._base.arguments import reject
+from kernels_py._nn import activations
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -13,6 +14,13 @@ DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 def expect_group_size(size: int | None) -> None:
     if size is not None and size <= 0 and size != -1:
         reject("--group-size", "a positive number or -1", size)
+
+
+def expect_activations(asked: str | None, device: torch.device, main_loop: str | None) -> None:
+    if asked and main_loop not in (None, "wgmma"):
+        raise ValueError(f"--activations {asked} needs the wgmma loop, but --main-loop forces {main_loop}")
+    if asked and (obstacle := activations.obstacle_to_fp8(device)):
+        raise ValueError(f"--activations {asked} cannot run on {describe_device(device)}: {obstacle}")
 
 
 def need_transformers(what: str) -> None:
