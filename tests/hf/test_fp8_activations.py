@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -81,7 +81,7 @@ def test_copies_and_new_weights_keep_it(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["awq_gemv", "act_order", "fp8"])
 def test_a_ranks_share_gets_it(tmp_path, kind, monkeypatch):
     """The second of two ranks, alone. Its sums are partial, but those of the share that 16 bits give."""
-    alone = SimpleNamespace(rank=1, size=2, **dict.fromkeys(["fan_out", "add_up", "gather"], lambda x: x))
+    alone = Mock(rank=1, size=2, **dict.fromkeys(["fan_out", "add_up", "gather"], lambda x: x))
     monkeypatch.setattr(ProcessGroup, "of", lambda _: alone)
     folder = pair_of(tmp_path, kind).packed
     model = with_fp8(folder, tensor_parallel=True)
