@@ -72,6 +72,6 @@ class FakeGpu(TorchDispatchMode):
             k, experts = x.shape[-1], len(qweight) if qweight.dim() == 3 else 0
             sizes = math.prod(y.shape[:-1]), k, y.shape[-1], k // scales.shape[-2]
             is_bf16 = (tensor.dtype == torch.bfloat16 for tensor in (x, scales))
-            self.ran.append(Plan(**self.chosen_plan(0, *sizes, *is_bf16, "gemm", 4, experts, 0)))
+            self.ran.append(Plan(**self.chosen_plan(0, *sizes, *is_bf16, "gemm", 4, experts, 0, False)))
             return self.spoil.get(self.ran[-1], lambda y: y)(y)
         return y

@@ -16,14 +16,23 @@ from number_types import power_of_two
 from support import FP16, Layer, assert_same
 
 WHERE_FASTER, ALWAYS = 1, 2
-RUN = 128  # the most rows of K that the tensor cores sum by themselves
-LAST_PLACE = 2.0**-13  # of such a sum, relative to its largest term
-# Each product may lose a last place. So may the sum so far, as it enters and leaves each of four steps.
-TRUNCATION = (RUN + 2 * 4) * LAST_PLACE
-# Of the norm on Gaussian data, where those losses have random signs.
-TRUNCATION_OF_THE_NORM = RUN**0.5 * LAST_PLACE
+LAST_PLACE = 2.0**-13  # of the tensor cores' sums, relative to the largest term or the sum so far
+# Each row of K between two promotions may lose a last place. So may the sum so far, twice in each step of 32.
+# With 4-bit weights it is also rounded to float16, four places: once a step, and twice for each group.
+LOST_PLACES = {"fp8": 128 + 2 * 4, "int4": 1024 + 2 * 32 + 4 * 3 * 32}
+# Of the norm on Gaussian data, where losses have random signs and a sum is on average half done.
+ERROR_OF_THE_SUMS = {
+    "fp8": 128**0.5 * LAST_PLACE,
+    "int4": ((1024 + 4**2 * 3 * 32) / 3 / 2) ** 0.5 * LAST_PLACE,
+}
+# Between the values of an exact row. A 7 and ten 1s, times 15 codes and 8 least scales, fit float16's 2,048.
+EXACT_SPACING = 103
 # Rounding errs evenly within a step, which is from 1/16 to 1/8 of the value.
 LEAST_ERROR, MOST_ERROR = 2**-4 / 12**0.5, 2**-3 / 12**0.5
+
+
+def number_of(layer):
+    return "fp8" if layer.layout == "fp8" else "int4"
 
 
 def has_fp8(device):
@@ -86,7 +95,8 @@ def slack_of_the_sums(layer, x):
     aligned = codes.abs().clamp(min=2.0**-6) * scales @ layer.dense.abs().maximum(least.double())
     # Each run of 32 rows or more is scaled and added in fp32. Then come the splits and the last scales.
     in_fp32 = (layer.k / 16 + 32) * ROUNDING
-    return (in_fp32 + (TRUNCATION if x.is_cuda else layer.k * ROUNDING)) * aligned + TINY
+    lost = LOST_PLACES[number_of(layer)] * LAST_PLACE if x.is_cuda else layer.k * ROUNDING
+    return (in_fp32 + lost) * aligned + TINY
 
 
 def assert_within_the_bound(y, layer, x):
@@ -102,6 +112,8 @@ def assert_within_the_bound(y, layer, x):
 def exact_rows(layer, m, dtype=FP16):
     """Small integers with a 7 in each row, times a power of two for each. Nothing rounds their sums."""
     x, rows = layer.small_integers(m, dtype), torch.arange(m, device=layer.dense.device)
+    if number_of(layer) == "int4":
+        x = x.sign() * ((torch.arange(layer.k, device=x.device) - rows[:, None]) % EXACT_SPACING == 0)
     x[rows, rows * 37 % layer.k] = (7 - 14 * (rows % 2)).to(dtype)
     return x * power_of_two(rows % 3 - 1).to(dtype)[:, None]
 

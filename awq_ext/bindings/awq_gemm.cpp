@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "bindings/fp8.h"
 #include "bindings/slots.h"
 
 namespace awq {
@@ -58,19 +59,21 @@ class PackedWeights {
 };
 
 Tensor awq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& qzeros,
-                std::optional<Tensor> bias, std::optional<Tensor> residual, int64_t gate) {
+                std::optional<Tensor> bias, std::optional<Tensor> residual, int64_t gate,
+                int64_t activations) {
   const FusionArguments fusion{std::move(bias), std::move(residual), gate};
   const PackedWeights weights(qweight, scales, qzeros, false);
   check_x(x, qweight, scales);
   check_width(x, weights.k());
   const int64_t width = fusion.check(x, weights.n());
+  const Activations wanted = checked_activations(activations);
 
   const DeviceScope scope(x.get_device_index());
   Tensor y = scope.empty({x.size(0), width}, x.scalar_type());
   if (y.numel() == 0) return y;
   Staging staging(scope);
   const AwqGemm layout = weights.layout(staging);
-  multiply(y, x, layout, {layout.group_size, scales.scalar_type()}, fusion, staging);
+  multiply_in(wanted, y, x, {}, layout, {layout.group_size, scales.scalar_type()}, fusion, staging);
   return y;
 }
 
@@ -90,14 +93,14 @@ Tensor awq_dequantize(const Tensor& qweight, const Tensor& scales, const Tensor&
 
 Tensor awq_grouped_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& qzeros,
                         const Tensor& slot_weights, const Tensor& sorted_slots, const Tensor& block_experts,
-                        const Tensor& count, bool mul_weights) {
-  const SlotArguments slots{x, slot_weights, sorted_slots, block_experts, count, mul_weights};
+                        const Tensor& count, bool mul_weights, int64_t gate) {
+  const SlotArguments slots{x, slot_weights, sorted_slots, block_experts, count, mul_weights, gate};
   slots.expect_on_device_of(qweight);
   if (qweight.dim() != 3 || qweight.size(0) == 0 || qweight.size(1) == 0)
     reject("qweight", "shape [E, K, N/8] with E > 0 and K > 0", to_string(qweight.sizes()));
   const PackedWeights weights(qweight, scales, qzeros, true);
   check_x(x, qweight, scales);
-  slots.check(weights.k());
+  slots.check(weights.k(), weights.n());
   return slots.multiply_by(weights.experts(), weights.n(), {weights.group_size(), scales.scalar_type()},
                            [&](Staging& staging) { return weights.layout(staging); });
 }

@@ -3,14 +3,15 @@
 
 #include <algorithm>
 
-#include "bindings/operands.h"
+#include "bindings/fp8.h"
 
 namespace awq {
 namespace {
 
 void gptq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& qzeros,
                int64_t group_size, std::optional<Tensor> sources, const Tensor& out,
-               std::optional<Tensor> bias, std::optional<Tensor> residual, int64_t gate) {
+               std::optional<Tensor> bias, std::optional<Tensor> residual, int64_t gate,
+               int64_t activations) {
   const FusionArguments fusion{std::move(bias), std::move(residual), gate};
   check_packed(qweight, ScalarType::Int, scales, qzeros);
   if (qweight.dim() != 2 || qweight.size(0) == 0 || qweight.size(1) % 8 != 0)
@@ -29,6 +30,7 @@ void gptq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, con
     check_width(x, k);
   }
   check_out(out, x, n, fusion);
+  const Activations wanted = checked_activations(activations);
   if (out.numel() == 0) return;
 
   const DeviceScope scope(x.get_device_index());
@@ -39,8 +41,7 @@ void gptq_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, con
                      k,
                      n,
                      size};
-  multiply(out, sources ? gathered(x, *sources, scope) : x, weights, {size, scales.scalar_type()}, fusion,
-           staging);
+  multiply_in(wanted, out, x, sources, weights, {size, scales.scalar_type()}, fusion, staging);
 }
 
 }  // namespace

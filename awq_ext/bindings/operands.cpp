@@ -57,9 +57,21 @@ Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope, int64_t max_
   return torch::stable::copy_(rows, x);
 }
 
-uint64_t new_stamp() {
+static uint64_t new_stamp() {
   thread_local std::mt19937_64 draw(std::random_device{}());
   return draw() | 1;  // a cleared flag is 0
+}
+
+Buffers buffers_for(const Tensor& y, bool is_apart_from_x, const Problem& problem, const Plan& plan,
+                    const FusionArguments& fusion, Staging& staging) {
+  const bool is_usable = !problem.n_is_padded && y.is_contiguous() && is_aligned(y.data_ptr()) &&
+                         is_apart_from_x && !fusion.overlaps(y);
+  return {nullptr,
+          0,
+          is_usable ? y.data_ptr() : staging.blank_rows(y, fusion.gate ? problem.n / 2 : problem.n),
+          staging.scratch<float>(workspace_floats(problem, plan)),
+          fusion.stage(staging, problem.n),
+          plan.needs_stamp() ? new_stamp() : 0};
 }
 
 Tensor gathered(const Tensor& x, const Tensor& sources, const DeviceScope& scope) {

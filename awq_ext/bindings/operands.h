@@ -38,39 +38,39 @@ struct Quantization {
   int shared_weights = 0;
 };
 
-// For Buffers::stamp.
-uint64_t new_stamp();
+template <class Layout>
+Problem problem_of(const Tensor& y, const Layout& weights, const Quantization& quantization,
+                   int experts = 0) {
+  return {int(y.size(0)),
+          weights.k,
+          round_up(weights.n, 8),
+          quantization.group_size,
+          engine_dtype(y.scalar_type()),
+          engine_dtype(quantization.scale_dtype),
+          &Layout::kTraits,
+          quantization.bits,
+          weights.n % 8 != 0,
+          experts,
+          quantization.shared_weights};
+}
+
+// All but x.
+Buffers buffers_for(const Tensor& y, bool is_apart_from_x, const Problem& problem, const Plan& plan,
+                    const FusionArguments& fusion, Staging& staging);
 
 // y = x @ W through the fusion, for checked operands and a y that is not empty.
 template <class Layout>
 void multiply(const Tensor& y, const Tensor& x, const Layout& weights, const Quantization& quantization,
               const FusionArguments& fusion, Staging& staging, int experts = 0) {
   const DeviceScope& scope = staging.scope();
-  const Problem problem{int(y.size(0)),
-                        weights.k,
-                        round_up(weights.n, 8),
-                        quantization.group_size,
-                        engine_dtype(x.scalar_type()),
-                        engine_dtype(quantization.scale_dtype),
-                        &Layout::kTraits,
-                        quantization.bits,
-                        weights.n % 8 != 0,
-                        experts,
-                        quantization.shared_weights};
+  const Problem problem = problem_of(y, weights, quantization, experts);
   const Plan plan = plan_for(problem, scope.device());
   const bool is_blas = plan.tile().loop == MainLoop::kBlas;
   const Tensor rows = with_aligned_rows(x, scope, is_blas ? kMaxBlasStride : INT_MAX);
-  const bool is_usable = !problem.n_is_padded && y.is_contiguous() && is_aligned(y.data_ptr()) &&
-                         !may_overlap(y, rows) && !fusion.overlaps(y);
-  const Buffers buffers{
-      rows.data_ptr(),
-      rows.stride(0),
-      is_usable ? y.data_ptr() : staging.blank_rows(y, fusion.gate ? problem.n / 2 : problem.n),
-      staging.scratch<float>(workspace_floats(problem, plan)),
-      fusion.stage(staging, problem.n),
-      plan.streamed_tiles ? new_stamp() : 0};
+  Buffers buffers = buffers_for(y, !may_overlap(y, rows), problem, plan, fusion, staging);
+  buffers.x = rows.data_ptr(), buffers.x_stride = rows.stride(0);
   if (is_blas) {
-    typename ExpertTraits<Layout>::Matrix matrix = weights;
+    typename FormTraits<Layout>::Matrix matrix = weights;
     const float* column_scales = nullptr;  // they come last, since float16 may not hold the weights with them
     if constexpr (Layout::kTraits.scales.has_column_scales) std::swap(column_scales, matrix.column_scales);
     multiply_by_blas(problem, plan, buffers, scope, column_scales, [&](const DenseColumns& dense) {

@@ -17,7 +17,30 @@ std::atomic<int> advisor_changes{0};
 
 thread_local int changes_seen = 0;
 thread_local Override forced;
-thread_local std::map<std::array<intptr_t, 12>, Plan> remembered;
+using Key = std::array<intptr_t, 13>;
+thread_local std::map<Key, Plan> remembered;
+thread_local std::map<Key, bool> remembered_gains;
+
+template <class Answer, class Decide>
+Answer recalled(std::map<Key, Answer>& memory, const Problem& p, const Device& device, Decide decide) {
+  const Key key{p.m,
+                p.k,
+                p.n,
+                p.group_size,
+                int(p.dtype),
+                int(p.scale_dtype),
+                reinterpret_cast<intptr_t>(p.layout),
+                p.bits,
+                p.n_is_padded,
+                p.experts,
+                p.shared_weights,
+                p.has_fp8_x,
+                device.index};
+  if (const auto found = memory.find(key); found != memory.end()) return found->second;
+  if (memory.size() >= kMostRemembered) memory.clear();
+  const Answer answer = decide(p, device);
+  return memory[key] = answer;
+}
 
 Plan decide(const Problem& p, const Device& device) {
   int candidate = forced.candidate;
@@ -51,22 +74,12 @@ void set_advisor(Advisor value) {
 Plan plan_for(const Problem& p, const Device& device) {
   if (const int changes = advisor_changes; std::exchange(changes_seen, changes) != changes)
     remembered.clear();
-  const std::array<intptr_t, 12> key{p.m,
-                                     p.k,
-                                     p.n,
-                                     p.group_size,
-                                     int(p.dtype),
-                                     int(p.scale_dtype),
-                                     reinterpret_cast<intptr_t>(p.layout),
-                                     p.bits,
-                                     p.n_is_padded,
-                                     p.experts,
-                                     p.shared_weights,
-                                     device.index};
-  if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
-  if (remembered.size() >= kMostRemembered) remembered.clear();
-  const Plan plan = decide(p, device);
-  return remembered[key] = plan;
+  return recalled(remembered, p, device, decide);
+}
+
+bool is_faster_in_fp8(const Problem& p, const Device& device) {
+  if (forced.as_ampere || forced.loop.value_or(MainLoop::kWgmma) != MainLoop::kWgmma) return false;
+  return recalled(remembered_gains, p, device, gains_from_fp8);
 }
 
 }  // namespace awq

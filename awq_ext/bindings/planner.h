@@ -28,4 +28,7 @@ void set_advisor(Advisor advisor);
 
 Plan plan_for(const Problem& problem, const Device& device);
 
+// Of a problem with 16-bit x. Never while a main loop that takes no FP8 is forced.
+bool is_faster_in_fp8(const Problem& problem, const Device& device);
+
 }  // namespace awq

@@ -39,15 +39,17 @@ const char* layout_name(const Problem& p) {
   return std::find_if(kLayouts.begin(), kLayouts.end(), is_its)->name;
 }
 
-// (device index, m, k, n, group size, x is bf16, scales are bf16, layout, bits, experts, shared weights)
+// (device index, m, k, n, group size, x is bf16, scales are bf16, layout, bits, experts, shared weights, x is
+// FP8)
 bool parse_problem(PyObject* arguments, int& index, Problem& p) {
-  int x_bf16 = 0, scales_bf16 = 0;
+  int x_bf16 = 0, scales_bf16 = 0, x_fp8 = 0;
   const char* layout = nullptr;
-  if (!PyArg_ParseTuple(arguments, "iiiiippsiii", &index, &p.m, &p.k, &p.n, &p.group_size, &x_bf16,
-                        &scales_bf16, &layout, &p.bits, &p.experts, &p.shared_weights))
+  if (!PyArg_ParseTuple(arguments, "iiiiippsiiip", &index, &p.m, &p.k, &p.n, &p.group_size, &x_bf16,
+                        &scales_bf16, &layout, &p.bits, &p.experts, &p.shared_weights, &x_fp8))
     return false;
   if (p.m <= 0 || p.k <= 0 || p.n <= 0 || p.group_size <= 0)
     throw std::invalid_argument("sizes must be positive");
+  p.has_fp8_x = x_fp8;
   p.n_is_padded = p.n % 8 != 0;
   p.n = round_up(p.n, 8);
   p.layout = traits_of(layout);
@@ -59,9 +61,9 @@ bool parse_problem(PyObject* arguments, int& index, Problem& p) {
 PyObject* to_dict(const Plan& plan) {
   const Tile& tile = plan.tile();
   return Py_BuildValue("{sssisisNsisisNsi}", "loop", name_of(tile.loop), "tokens", tile.tokens, "columns",
-                       tile.columns, "paired", PyBool_FromLong(tile.paired), "splits", plan.splits, "cluster",
-                       plan.cluster, "only_last_wave", PyBool_FromLong(plan.whole_tiles), "streaming_blocks",
-                       plan.streamed_tiles ? plan.blocks : 0);
+                       tile.columns, "paired", PyBool_FromLong(tile.is_paired()), "splits", plan.splits,
+                       "cluster", plan.cluster, "only_last_wave", PyBool_FromLong(plan.whole_tiles),
+                       "streaming_blocks", plan.streamed_tiles ? plan.blocks : 0);
 }
 
 PyObject* chosen_plan(PyObject* arguments) {
@@ -127,9 +129,9 @@ int raise_again(void* taken) {
 // An op can only raise RuntimeError, which a server may swallow. So Ctrl-C, or a signal handler's exit, is
 // held back until the op has returned.
 PyObject* call_advisor(PyObject* advisor, const Problem& p, int device_index) {
-  PyObject* answer = PyObject_CallFunction(advisor, "iiiiiiisiii", device_index, p.m, p.k, p.n, p.group_size,
+  PyObject* answer = PyObject_CallFunction(advisor, "iiiiiiisiiii", device_index, p.m, p.k, p.n, p.group_size,
                                            p.dtype == DType::kBFloat16, p.scale_dtype == DType::kBFloat16,
-                                           layout_name(p), p.bits, p.experts, p.shared_weights);
+                                           layout_name(p), p.bits, p.experts, p.shared_weights, p.has_fp8_x);
   if (answer ||
       !(PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) || PyErr_ExceptionMatches(PyExc_SystemExit)))
     return answer;

@@ -38,7 +38,7 @@ void topk_softmax(const Tensor& logits, const Tensor& weights, const Tensor& ids
 }
 
 void moe_align(const Tensor& ids, int64_t experts, int64_t block_size, const Tensor& sorted_slots,
-               const Tensor& block_experts, const Tensor& count) {
+               const Tensor& block_experts, const Tensor& count, bool writes_padding) {
   const std::initializer_list<Named> outputs = {
       {"sorted_token_ids", sorted_slots}, {"expert_ids", block_experts}, {"num_tokens_post_pad", count}};
   expect_on_device_of("topk_ids", ids, outputs);
@@ -60,7 +60,7 @@ void moe_align(const Tensor& ids, int64_t experts, int64_t block_size, const Ten
   launch_align_slots(
       {staging.contiguous_output<int>(sorted_slots), staging.contiguous_output<int>(block_experts),
        staging.contiguous_output<int>(count), staging.contiguous(ids), ids.scalar_type() == ScalarType::Long,
-       slots, int(experts), int(block_size)},
+       slots, int(experts), int(block_size), writes_padding},
       scope.device(), scope.stream());
   staging.deliver();
 }

@@ -1,6 +1,7 @@
 // The CUDA side of the ops on the tiled layouts. Their schemas are in kernels_py/_ops/tiled.py.
 #include "layouts/tiled.h"
 
+#include "bindings/fp8.h"
 #include "bindings/slots.h"
 
 namespace awq {
@@ -79,34 +80,37 @@ Tensor with_weights(int64_t number, const WeightArguments& given, Use use) {
   reject("number", "0 to 5", std::to_string(number));
 }
 
-void check_activations(const Tensor& x, const Tensor& qweight) {
+void check_x(const Tensor& x, const Tensor& qweight) {
   expect_same_device("x", x, "qweight", qweight);
   expect_dtype("x", x, {ScalarType::Half, ScalarType::BFloat16});
 }
 
 Tensor tiled_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& column_scales,
                   int64_t number, int64_t k, int64_t group_size, std::optional<Tensor> sources,
-                  std::optional<Tensor> bias, std::optional<Tensor> residual, int64_t gate) {
+                  std::optional<Tensor> bias, std::optional<Tensor> residual, int64_t gate,
+                  int64_t activations) {
   const FusionArguments fusion{std::move(bias), std::move(residual), gate};
-  return with_weights(number, {qweight, scales, column_scales, k, group_size, false},
-                      [&](const auto& weights) {
-                        check_activations(x, qweight);
-                        check_width(x, k);
-                        if (sources) {
-                          check_table("sources", *sources, "qweight", qweight);
-                          expect_shape("sources", *sources, {k});
-                          if (k % 8 != 0) reject("sources", "None, unless K is a multiple of 8", "a tensor");
-                        }
-                        const int64_t width = fusion.check(x, weights.n());
+  return with_weights(
+      number, {qweight, scales, column_scales, k, group_size, false}, [&](const auto& weights) {
+        check_x(x, qweight);
+        check_width(x, k);
+        if (sources) {
+          check_table("sources", *sources, "qweight", qweight);
+          expect_shape("sources", *sources, {k});
+          if (k % 8 != 0) reject("sources", "None, unless K is a multiple of 8", "a tensor");
+        }
+        const int64_t width = fusion.check(x, weights.n());
+        const Activations wanted = checked_activations(activations);
+        if (activations && number != int(Number::kFp8))
+          reject("activations", "0, for this number type", std::to_string(activations));
 
-                        const DeviceScope scope(x.get_device_index());
-                        Tensor y = scope.empty({x.size(0), width}, x.scalar_type());
-                        if (y.numel() == 0) return y;
-                        Staging staging(scope);
-                        multiply(y, sources ? gathered(x, *sources, scope) : x, weights.layout(staging),
-                                 weights.quantization(), fusion, staging);
-                        return y;
-                      });
+        const DeviceScope scope(x.get_device_index());
+        Tensor y = scope.empty({x.size(0), width}, x.scalar_type());
+        if (y.numel() == 0) return y;
+        Staging staging(scope);
+        multiply_in(wanted, y, x, sources, weights.layout(staging), weights.quantization(), fusion, staging);
+        return y;
+      });
 }
 
 Tensor tiled_dequantize(const Tensor& qweight, const Tensor& scales, const Tensor& column_scales,
@@ -127,13 +131,13 @@ Tensor tiled_dequantize(const Tensor& qweight, const Tensor& scales, const Tenso
 Tensor tiled_grouped_gemm(const Tensor& x, const Tensor& qweight, const Tensor& scales,
                           const Tensor& column_scales, int64_t number, int64_t k, int64_t group_size,
                           const Tensor& slot_weights, const Tensor& sorted_slots, const Tensor& block_experts,
-                          const Tensor& count, bool mul_weights) {
-  const SlotArguments slots{x, slot_weights, sorted_slots, block_experts, count, mul_weights};
+                          const Tensor& count, bool mul_weights, int64_t gate) {
+  const SlotArguments slots{x, slot_weights, sorted_slots, block_experts, count, mul_weights, gate};
   slots.expect_on_device_of(qweight);
   return with_weights(number, {qweight, scales, column_scales, k, group_size, true},
                       [&](const auto& weights) {
-                        check_activations(x, qweight);
-                        slots.check(k);
+                        check_x(x, qweight);
+                        slots.check(k, weights.n());
                         return slots.multiply_by(weights.experts(), weights.n(), weights.quantization(),
                                                  [&](Staging& staging) { return weights.layout(staging); });
                       });

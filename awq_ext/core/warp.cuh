@@ -47,6 +47,16 @@ AWQ_DEVICE uint32_t lanes_with_equal(int value) { return __match_any_sync(kAllLa
 // Through a shuffle, so that the compiler knows that the whole warp agrees on it.
 AWQ_DEVICE int warp_index() { return from_lane(threadIdx.x / 32, 0); }
 
+// Of the lanes up to and including this one.
+AWQ_DEVICE int running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = from_lane(value, max(lane_index() - distance, 0));
+    if (lane_index() >= distance) value += below;
+  }
+  return value;
+}
+
 // These combine the lanes that agree in lane % kStride, and give each the same result.
 template <int kStride = 1, class T>
 AWQ_DEVICE T sum_over_lanes(T value) {

@@ -46,6 +46,7 @@ constexpr double kColdStart = 0.703;
 constexpr double kCrowdingOfLoadedSms = 0.545;  // blocks
 constexpr double kCrowdingOfOddClusters = 0.363;
 constexpr double kNarrowTileBytes = 1.23;  // a factor, since half a cache line of each row is read at a time
+constexpr double kRoutedBytes = 1.1;       // a factor, since blocks that do not persist leave gaps
 
 // How many tiles run at once with so many blocks on each SM.
 int capacity(const Plan& plan, const Device& device, int blocks_per_sm) {
@@ -60,7 +61,7 @@ struct Work {
 Work expected_work(const Problem& p, const Plan& plan) {
   if (!p.experts) return {plan.tiles, plan.tile_tokens, 1};
   const Tile& tile = plan.tile();
-  const double active = std::ceil(p.experts * (1 - std::pow(1 - 1.0 / p.experts, p.m))), slots = p.m / active;
+  const double active = active_experts(p), slots = p.m / active;
   const double down = active * std::max(1.0, slots / tile.tokens + 0.5);
   return {int(down) * ceil_div(p.n, tile.columns), int(std::ceil(p.m / down)), int(active)};
 }
@@ -84,7 +85,7 @@ Compute compute_time(const Problem& p, const Plan& plan, const Work& work, const
   const int steps = round_up(depth, tile.loop == MainLoop::kSimt ? kSimtSlices / kChunksPerStage : 1);
   // The ring holds half as many stages of 8-bit codes.
   const double latency =
-      stage_times(tile.loop).latency(tile.tokens) * (p.layout->number.fewest_bits == 8 ? 2 : 1);
+      stage_times(tile.loop).latency(tile.tokens) * std::max(1, p.layout->number.fewest_bits / 4);
   const auto main_loop = [&](double blocks) {
     return std::max(depth * (blocks * issue_time(p, tile)), steps * latency);
   };
@@ -120,14 +121,21 @@ double blas_time(const Problem& p, const Plan& plan, const Device& device) {
 
 }  // namespace
 
+double active_experts(const Problem& p) {
+  return std::ceil(p.experts * (1 - std::pow(1 - 1.0 / p.experts, p.m)));
+}
+
 double estimate_time(const Problem& p, const Plan& plan, const Device& device) {
   if (plan.tile().loop == MainLoop::kBlas) return blas_time(p, plan, device);
   if (plan.tile().loop == MainLoop::kWgmma && !p.experts) return estimate_wgmma_time(p, plan, device);
+  if (plan.tile().is_elastic()) return estimate_elastic_time(p, plan, device);
   const Work work = expected_work(p, plan);
   const Compute compute = compute_time(p, plan, work, device);
   const double bytes_each = p.layout->number.is_mixed() ? 0.5 : p.bits / 8.0;
-  const double bytes =
-      bytes_each * work.matrices * p.k * p.n * (plan.tile().columns < 256 ? kNarrowTileBytes : 1);
+  const double bytes = bytes_each * work.matrices * p.k * p.n *
+                       (plan.tile().columns < 256 ? kNarrowTileBytes
+                        : p.experts               ? kRoutedBytes
+                                                  : 1);
   const double memory = bytes / (1e3 * device.memory_gb_per_s);
   const double workspace = plan.partials() > 1 ? kSecondKernel + kPerPartial * plan.partials() +
                                                      kPerWorkspaceFloat * workspace_floats(p, plan)

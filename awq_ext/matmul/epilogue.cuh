@@ -12,8 +12,8 @@ namespace awq {
 template <class C>
 class Epilogue {
  public:
-  AWQ_DEVICE Epilogue(const Matmul<typename C::Layout>& matmul, const Route& route, Placement tile, int warp,
-                      int lane)
+  AWQ_DEVICE Epilogue(const Matmul<typename C::Layout>& matmul, const typename C::Route& route,
+                      Placement tile, int warp, int lane)
       : matmul_(matmul), route_(route), tile_(tile), warp_(warp), lane_(lane) {}
 
   static AWQ_DEVICE void init_barrier(Barriers& barriers) { barriers.inbox.init(C::kThreads); }
@@ -23,7 +23,9 @@ class Epilogue {
   AWQ_DEVICE void finish(Accumulators<C>& accumulators, const SharedMemory<C>& shared,
                          Complete complete) const {
 #if __CUDA_ARCH__ >= 900
-    if (C::kPaired || matmul_.plan.cluster) return sum_over_cluster(accumulators, shared);
+    if constexpr (!C::kElastic) {
+      if (C::kPaired || matmul_.plan.cluster) return sum_over_cluster(accumulators, shared);
+    }
 #endif
     if constexpr (!C::kPaired) {
       constexpr bool kLoadsWhileWaiting = C::kTokens <= 64;  // taller tiles lack the registers
@@ -37,20 +39,26 @@ class Epilogue {
   }
 
  private:
-  static constexpr int kBlocks = C::kTokens / 8, kAcross = C::kWarpsAcross;
+  static constexpr int kBlocks = C::kTokens / 8, kAcross = C::kFolded ? C::kWarps : C::kWarpsAcross;
+  // Two at a time would spill in the 16-token tile that has column scales.
   static constexpr int kLapBlocks =
-      (kBlocks == 2 && !kHasColumnScales<C>) ||
+      C::kElastic || (kBlocks == 2 && !kHasColumnScales<C>) ||
               (kBlocks > 4 && kBlocks <= 16 && !C::Layout::kTraits.packing.crowds_mma &&
                C::kLoop == MainLoop::kWgmma)
           ? 2
           : 1;
 
+  // That a warp has at most. The lower half of a folded tile counts as lying beside the upper.
+  AWQ_DEVICE int tokens() const { return C::kFolded ? min(tile_.tokens, C::kTokens) : tile_.tokens; }
+
   AWQ_DEVICE bool has_workspace() const {
     return C::kHasWorkspacePath && matmul_.buffers.workspace && !matmul_.plan.streamed_tiles;
   }
   AWQ_DEVICE bool is_fused() const {
-    return !C::kRouted && !has_workspace() && !matmul_.buffers.fusion.is_empty();
+    const Fusion& fusion = matmul_.buffers.fusion;
+    return !has_workspace() && (C::kRouted ? fusion.gate != Gate::kNone : !fusion.is_empty());
   }
+  AWQ_DEVICE bool has_addends() const { return !C::kRouted && is_fused(); }
 
   // Of this lane's octet of a patch.
   struct Site {
@@ -59,6 +67,7 @@ class Epilogue {
   };
 
   AWQ_DEVICE Site site_of(int block, int across) const {
+    if constexpr (C::kFolded) block += across / C::kWarpsAcross * kBlocks, across %= C::kWarpsAcross;
     const int row = y_row<C>(route_, tile_, 8 * block + lane_ / 4);
     const int column = tile_.column + across * kWarpColumns + Weights<C>::octet_column(lane_);
     return {row, column, row >= 0 && column < matmul_.problem.n};
@@ -74,13 +83,13 @@ class Epilogue {
 
   AWQ_DEVICE uint4 bias_of(int across) const {
     const Site site = site_of(0, across);
-    return is_fused() && site.is_inside ? load_bias(matmul_.buffers.fusion, site.column) : uint4{};
+    return has_addends() && site.is_inside ? load_bias(matmul_.buffers.fusion, site.column) : uint4{};
   }
 
   AWQ_DEVICE uint4 residual_of(int block, int across) const {
     const auto [row, column, is_inside] = site_of(block, across);
-    return is_fused() && is_inside ? load_residual(matmul_.problem, matmul_.buffers.fusion, row, column)
-                                   : uint4{};
+    return has_addends() && is_inside ? load_residual(matmul_.problem, matmul_.buffers.fusion, row, column)
+                                      : uint4{};
   }
 
   AWQ_DEVICE Residuals residuals_from(int first) const {
@@ -100,7 +109,7 @@ class Epilogue {
   // residual's load above a store to y, so each lap asks for those of the next.
   AWQ_DEVICE void store_all_exactly(Accumulators<C>& accumulators, uint4 bias, Residuals residuals) const {
 #pragma unroll 1
-    for (int first = 0; 8 * first < tile_.tokens; first += kLapBlocks) {
+    for (int first = 0; 8 * first < tokens(); first += kLapBlocks) {
       const Residuals next = kLapBlocks < kBlocks ? residuals_from(first + kLapBlocks) : Residuals{};
 #pragma unroll
       for (int i = 0; i < kLapBlocks; ++i)
@@ -169,13 +178,13 @@ class Epilogue {
   // To the workspace, or else through the fusion.
   AWQ_DEVICE void store_exactly(int partial, int block, int across, float4 low, float4 high,
                                 Addends addends) const {
-    weigh(block, low, high);
+    if (has_workspace()) weigh(block, low, high);  // a gate has no weights
     const auto [row, column, is_inside] = site_of(block, across);
     const Octet octet = transposed_exactly(low, high);
     if (!is_inside) return;
     if (has_workspace()) {
       store_in_partial(matmul_.problem, matmul_.buffers.workspace, partial, row, column, octet);
-    } else if constexpr (!C::kRouted) {
+    } else {
       store_fused<typename C::Value>(matmul_.problem, matmul_.buffers, row, column, octet, addends.bias,
                                      addends.residual);
     }
@@ -185,8 +194,8 @@ class Epilogue {
   // order. Nobody reads remote memory, so a block may exit as soon as its own patches are done.
   AWQ_DEVICE void sum_over_cluster(const Accumulators<C>& accumulators, const SharedMemory<C>& shared) const {
     const auto [rank, splits, partial] = ptx::cluster_place();
-    const int sent_tokens = round_up(tile_.tokens, 2);
-    const int blocks = kBlocks == 1 ? 1 : ceil_div(tile_.tokens, 8), patches = blocks * kAcross;
+    const int sent_tokens = round_up(tokens(), 2);
+    const int blocks = kBlocks == 1 ? 1 : ceil_div(tokens(), 8), patches = blocks * kAcross;
     const Divisor by_splits(splits), by_blocks(blocks);
     const int first_operand = C::kPaired ? warp_ / kAcross : 0, across = warp_ - first_operand * kAcross;
     auto* inbox = reinterpret_cast<float4(*)[2][32]>(shared.ring);
@@ -198,7 +207,7 @@ class Epilogue {
       expected_tokens += min(8, sent_tokens - 8 * by_blocks.remainder(patch));
 
     const auto addends_of = [&](int patch) {
-      if (!is_fused() || patch >= patches) return Addends{};
+      if (!has_addends() || patch >= patches) return Addends{};
       return Addends{bias_of(by_blocks.quotient(patch)),
                      residual_of(by_blocks.remainder(patch), by_blocks.quotient(patch))};
     };
@@ -247,7 +256,7 @@ class Epilogue {
   }
 
   const Matmul<typename C::Layout>& matmul_;
-  const Route& route_;
+  const typename C::Route& route_;
   Placement tile_;
   int warp_, lane_;
 };

@@ -7,9 +7,10 @@
 
 namespace awq {
 
-inline constexpr int kExpertBlock = 16;            // positions of the sorted list that share an expert
-inline constexpr int kMostRoutedTokens = 64;       // in a tile
-inline constexpr int kMostSlotsPerSweeper = 8192;  // see zero_unrouted_rows
+inline constexpr int kExpertBlock = 16;          // positions of the sorted list that share an expert
+inline constexpr int kMostRoutedTokens = 64;     // in a tile that is not elastic
+inline constexpr int kTileQueueBytes = 6144;     // of an elastic tile's shared memory
+inline constexpr int kMostSlotsPerSweep = 4096;  // see sweep.cuh
 
 // No routing needs more: every block holds a slot, and only an expert's last block has padding.
 inline int64_t most_expert_blocks(int64_t slots, int64_t experts, int64_t block = kExpertBlock) {
@@ -24,24 +25,6 @@ struct Routing {
   const float* weights;  // of the slots, or null
   int length;
   int slots_per_x_row;
-};
-
-// The base describes the first expert, and the others follow it in memory.
-template <class Layout>
-struct Experts : Layout {
-  Routing routing;
-};
-
-template <class Layout>
-struct ExpertTraits {
-  using Matrix = Layout;
-  static constexpr bool kRouted = false;
-};
-
-template <class Layout>
-struct ExpertTraits<Experts<Layout>> {
-  using Matrix = Layout;
-  static constexpr bool kRouted = true;
 };
 
 }  // namespace awq

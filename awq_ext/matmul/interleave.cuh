@@ -18,7 +18,7 @@ AWQ_DEVICE void interleave(uint32_t (&operand)[4], uint4 v) {
 // eight tokens.
 template <int kWarps, class C>
 AWQ_DEVICE void interleave_in_place(Stage<C>& stage, int warp, int lane) {
-  constexpr int kBlocks = kPanels * C::kTokens / 8;
+  constexpr int kBlocks = C::kPanels * C::kTokens / 8;
   auto* blocks = reinterpret_cast<uint4(*)[8][8]>(stage.x);
   const int from = spread(lane / 4), to = spread(lane);
 #pragma unroll 1

@@ -15,7 +15,7 @@ void launch_planned(const Plan& plan, int threads, const Device& device, Stream 
 }
 
 // Each main loop specializes this with a `template <class C> static void launch(matmul, device, stream)`.
-template <MainLoop kLoop>
+template <MainLoop kLoop, bool kElastic = false>
 struct Launcher;
 
 template <class Layout, int kTileIndex>
@@ -24,7 +24,7 @@ void launch_tile(const Matmul<Layout>& matmul, const Device& device, Stream stre
   with_matmul_types<Layout::kTraits.scales.may_be_bfloat16>(
       p.dtype, p.scale_dtype, [&](auto value, auto scale) {
         using C = Config<Layout, decltype(value), decltype(scale), kTileIndex>;
-        Launcher<C::kLoop>::template launch<C>(matmul, device, stream);
+        Launcher<C::kLoop, C::kElastic>::template launch<C>(matmul, device, stream);
       });
 }
 
@@ -33,7 +33,7 @@ template <class Layout, MainLoop kLoop, bool kForOlderGpus, int kTileIndex = 0>
 bool instantiate() {
   if constexpr (kTileIndex < kTileCount) {
     constexpr Tile kTile = kTiles[kTileIndex];
-    if constexpr (kTile.is_compiled_for(kLoop, Layout::kTraits, ExpertTraits<Layout>::kRouted) &&
+    if constexpr (kTile.is_compiled_for(kLoop, Layout::kTraits, FormTraits<Layout>::kForm) &&
                   kTile.is_for_older_gpus() == kForOlderGpus)
       Kernels<Layout>::of_tile[kTileIndex] = launch_tile<Layout, kTileIndex>;
     instantiate<Layout, kLoop, kForOlderGpus, kTileIndex + 1>();

@@ -15,12 +15,20 @@ struct Problem {
   bool n_is_padded = false;              // the layout has fewer columns, and the rest of y is thrown away
   int experts = 0;                       // of a grouped GEMM, whose m counts slots
   int shared_weights = 0;  // how many differ, if the columns draw on the same few scales, as EXL2's do
+  bool has_fp8_x = false;  // `dtype` is then y's alone
+
+  Form form() const { return experts ? Form::kGrouped : has_fp8_x ? Form::kFp8Activations : Form::kDense; }
 };
 
 // How many quantization groups one stage can touch. Groups are whole chunks, or else there is only one.
 AWQ_HOST_DEVICE int groups_per_stage(const Problem& p) {
   if (p.group_size >= p.k || p.group_size % kStageDepth == 0) return 1;
   return p.group_size == kChunkDepth ? kChunksPerStage : 2;
+}
+
+// How many chunks in a row always have one group, if they start at a multiple of that.
+AWQ_HOST_DEVICE int chunks_per_run(const Problem& p) {
+  return groups_per_stage(p) == 1 ? kChunksPerStage : p.group_size % (2 * kChunkDepth) == 0 ? 2 : 1;
 }
 
 // How a problem is cut up and run.
@@ -51,6 +59,8 @@ struct Plan {
     return run * run_stages + (run < longer_runs ? run : longer_runs);
   }
   const Tile& tile() const { return kTiles[tile_index]; }
+  // Whether its blocks set flags in a workspace.
+  bool needs_stamp() const { return streamed_tiles || (tile().is_elastic() && tiles > blocks); }
   // Split-K partials of each output. More than one meet in a workspace.
   int partials() const { return cluster ? splits / cluster : splits; }
 };
@@ -74,7 +84,7 @@ struct Buffers {
   void* y;
   float* workspace;  // null unless the plan needs one; its contents on entry do not matter
   Fusion fusion = {};
-  uint64_t stamp = 0;  // that stream-K's flags are set to; no memory holds it
+  uint64_t stamp = 0;  // that the workspace's flags are set to; no memory holds it
 };
 
 template <class Layout>
@@ -108,6 +118,16 @@ struct Gather {
 };
 
 void launch_gather(const Gather& gather, const Device& device, Stream stream);
+
+// Rounds x to FP8, with a scale for each token. The codes are those of x[:, sources], or of x without them.
+struct TokenQuantization {
+  Gather gather;  // without sources its width is k; zeros pad the codes to whole stages
+  float* scales;
+  DType dtype;
+  bool has_words_along_k;  // as the layout's packing says, which decides the order within a chunk
+};
+
+void launch_quantize_tokens(const TokenQuantization& quantization, const Device& device, Stream stream);
 
 // A run of W's columns as a contiguous [k, count] matrix. Both ends are multiples of 8.
 struct DenseColumns {

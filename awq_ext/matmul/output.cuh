@@ -69,14 +69,15 @@ AWQ_DEVICE void store_octet(const Problem& p, const Buffers& buffers, int row, i
 
 // The row of y that a tile's token goes to, or a negative number if none.
 template <class C>
-AWQ_DEVICE int y_row(const Route& route, Placement tile, int token) {
+AWQ_DEVICE int y_row(const typename C::Route& route, Placement tile, int token) {
   if (token >= tile.tokens) return -1;
   return C::kRouted ? route.y_row[token] : tile.token + token;
 }
 
 // What a token's accumulators are multiplied by.
 template <class C>
-AWQ_DEVICE float token_weight(const Matmul<typename C::Layout>& matmul, const Route& route, int token) {
+AWQ_DEVICE float token_weight(const Matmul<typename C::Layout>& matmul, const typename C::Route& route,
+                              int token) {
   if constexpr (C::kRouted) {
     if (matmul.weights.routing.weights) return __uint_as_float(route.weight_bits[token]);
   }

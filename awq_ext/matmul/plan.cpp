@@ -23,7 +23,7 @@ bool is_simt(const Tile& tile) { return tile.loop == MainLoop::kSimt; }
 bool fit_shared_memory(Plan& plan, const Problem& p, const Device& device) {
   const Tile& tile = plan.tile();
   const int most_stages = tile.loop == MainLoop::kMma ? kMaxMmaStages : kMaxStages;
-  const int fixed_bytes = tile.fixed_bytes(*p.layout),
+  const int fixed_bytes = tile.fixed_bytes(*p.layout, p.form()),
             inbox = plan.cluster ? tile.inbox_bytes(plan.cluster) : 0;
   for (; plan.blocks_per_sm > 0; --plan.blocks_per_sm) {
     const int room = device.shared_bytes_each(plan.blocks_per_sm) - fixed_bytes;
@@ -56,7 +56,7 @@ void keep_blocks_apart(Plan& plan, const Problem& p, const Device& device, int s
 void size_ring(Plan& plan, const Problem& p) {
   const bool is_tall = plan.tile().tokens > 32;
   plan.prefetch_stages = is_tall ? kPrefetchStages : kMaxStages;
-  plan.prefetch_cycles = 3 * plan.tile().columns * (p.layout->number.fewest_bits == 8 ? 2 : 1);
+  plan.prefetch_cycles = 3 * plan.tile().columns * std::max(1, p.layout->number.fewest_bits / 4);
   if (is_tall && p.m <= 160) plan.stages = std::min(plan.stages, p.layout->packing.most_tall_stages);
 }
 
@@ -89,7 +89,7 @@ int count_tiles_down(const Problem& p, const Tile& tile) {
 // Each reads the whole sorted list, but may have many rows to zero.
 int count_sweepers(const Problem& p, const Device& device) {
   constexpr int kFewestSlots = 64;
-  return std::max(ceil_div(p.m, kMostSlotsPerSweeper), std::min(ceil_div(p.m, kFewestSlots), device.sms));
+  return std::max(ceil_div(p.m, kMostSlotsPerSweep), std::min(ceil_div(p.m, kFewestSlots), device.sms));
 }
 
 // How the tiles' K is cut up.
@@ -101,7 +101,7 @@ struct Split {
 
 std::vector<Split> ways_to_split(const Problem& p, const Device& device, const Tile& tile, int parts) {
   if (!device.has_clusters || is_simt(tile)) return {{parts, 0}};
-  const Split without_partners{parts, tile.paired ? 1 : 0};
+  const Split without_partners{parts, tile.is_paired() ? 1 : 0};
   std::vector<Split> ways;
   if (parts == 1) {
     ways.push_back(without_partners);
@@ -111,7 +111,7 @@ std::vector<Split> ways_to_split(const Problem& p, const Device& device, const T
     for (int blocks = 1; blocks <= most; ++blocks) ways.push_back({1, 0, false, blocks});
     return ways;
   }
-  if (parts <= kMaxClusterSize) ways.push_back({parts, parts});
+  if (parts <= kMaxClusterSize && !tile.is_elastic()) ways.push_back({parts, parts});
   if (p.experts) return ways;
   if (parts <= kMaxClusterSize && tile.can_split_last_wave()) ways.push_back({parts, parts, true});
   if (tile.can_outgrow_cluster())
@@ -130,7 +130,7 @@ std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_i
   plan.depth = ceil_div(p.k, kStageDepth);
   plan.splits = split.parts;
   plan.run_stages = plan.depth / plan.splits, plan.longer_runs = plan.depth % plan.splits;
-  plan.stage_bytes = tile.stage_bytes(*p.layout, p.bits, groups_per_stage(p));
+  plan.stage_bytes = tile.stage_bytes(*p.layout, p.form(), p.bits, groups_per_stage(p));
   plan.cluster = split.cluster;
   plan.uses_pdl = device.has_dependent_launch && !is_simt(tile);
   if (!is_simt(tile) && !fit_shared_memory(plan, p, device)) return {};
@@ -146,7 +146,9 @@ std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_i
   }
   const int most_waves = plan.partials() > 1 && tile.loop == MainLoop::kWgmma ? 1 : kMaxSplitWaves;
   if (plan.splits > 1 && int64_t{plan.tiles} * plan.splits > most_waves * resident) return {};
-  if (p.experts) {
+  if (tile.is_elastic()) {
+    plan.blocks = std::min(plan.tiles, resident);
+  } else if (p.experts) {
     plan.blocks += count_sweepers(p, device);
   } else if (const int each = split.streaming_blocks_per_sm) {
     if (each > plan.blocks_per_sm || !deal_stages(plan, each * device.sms)) return {};
@@ -157,7 +159,7 @@ std::optional<Plan> make_plan(const Problem& p, const Device& device, int tile_i
   if (tile.loop == MainLoop::kWgmma && !p.experts) size_ring(plan, p);
   // A block alone on its SM has nothing to do until its first stage lands, which all the blocks' later copies
   // would delay.
-  if (tile.blocks_per_sm == 1) plan.ramp_stages = 256 / tile.columns;
+  if (tile.blocks_per_sm == 1) plan.ramp_stages = tile.is_paired() ? 2 : 1;
   plan.stages_before_trigger = stages_before_trigger(p, plan);
   return plan;
 }
@@ -171,7 +173,8 @@ const char* obstacle_to_blas(const Problem& p, const Device& device) {
 // Every loop but simt may round the weights to x's type. The error promised for 4,096 outputs in bfloat16 has
 // room for an average rounding alone, and few different weights do not average out.
 bool needs_unrounded_weights(const Problem& p) {
-  if (p.layout->scales.has_column_scales && p.group_size >= p.k) return false;  // no loop rounds these
+  if (p.has_fp8_x || (p.layout->scales.has_column_scales && p.group_size >= p.k))
+    return false;  // no loop rounds these
   int64_t different = int64_t{p.n} * ceil_div(p.k, p.group_size) * std::min(p.group_size, 1 << p.bits);
   if (p.shared_weights > 0) different = std::min<int64_t>(different, p.shared_weights);
   return p.dtype == DType::kBFloat16 && int64_t{p.m} * p.n >= 4096 && different < 2048;
@@ -191,7 +194,7 @@ std::vector<Plan> plans_on(MainLoop loop, const Problem& p, const Device& device
   if (loop == MainLoop::kBlas) return {plan_on_blas(p)};
   std::vector<Plan> plans;
   for (int tile = 0; tile < kTileCount; ++tile) {
-    if (!kTiles[tile].is_compiled_for(loop, *p.layout, p.experts > 0)) continue;
+    if (!kTiles[tile].is_compiled_for(loop, *p.layout, p.form())) continue;
     if (kTiles[tile].is_for_older_gpus() && !device.has_older_tiles) continue;
     for (int splits = 1; splits <= std::min(kMaxSplits, ceil_div(p.k, kStageDepth)); ++splits) {
       for (const Split split : ways_to_split(p, device, kTiles[tile], splits)) {
@@ -210,6 +213,7 @@ const char* name_of(MainLoop loop) {
 }
 
 const char* obstacle(MainLoop loop, const Problem& p, const Device& device) {
+  if (p.has_fp8_x && loop != MainLoop::kWgmma) return "it takes no FP8 activations";
   if (loop == MainLoop::kSimt) return nullptr;
   if (loop == MainLoop::kBlas) return obstacle_to_blas(p, device);
   if (device.arch == 0) return "it needs an NVIDIA GPU";
@@ -233,6 +237,11 @@ std::vector<Plan> candidate_plans(const Problem& p, const Device& device, std::o
                                   reason);
     return plans_on(*loop, p, device);
   }
+  if (p.has_fp8_x) {
+    if (const char* reason = obstacle(MainLoop::kWgmma, p, device))
+      throw std::invalid_argument(std::string("FP8 activations were forced, but ") + reason);
+    return plans_on(MainLoop::kWgmma, p, device);
+  }
   if (needs_unrounded_weights(p)) return plans_on(MainLoop::kSimt, p, device);
   const MainLoop fastest = *std::find_if(std::begin(kFastestFirst), std::end(kFastestFirst),
                                          [&](MainLoop each) { return !obstacle(each, p, device); });
@@ -246,6 +255,17 @@ Plan choose_plan(const Problem& p, const Device& device, std::optional<MainLoop>
   std::vector<double> times;
   for (const Plan& plan : plans) times.push_back(estimate_time(p, plan, device));
   return plans.at(std::min_element(times.begin(), times.end()) - times.begin());
+}
+
+bool gains_from_fp8(const Problem& p, const Device& device) {
+  constexpr int kMostRowsOfAShortTile = 64;  // which memory binds
+  Problem fp8 = p;
+  fp8.has_fp8_x = true;
+  if (p.m <= kMostRowsOfAShortTile || obstacle(MainLoop::kWgmma, fp8, device)) return false;
+  const auto time = [&](const Problem& each) {
+    return estimate_time(each, choose_plan(each, device, MainLoop::kWgmma), device);
+  };
+  return time(fp8) < on_the_scale_of_fp8(time(p));
 }
 
 int tiles_at_once(const Plan& plan, const Device& device, int blocks_per_sm) {
@@ -262,9 +282,10 @@ Plan plan_of_whole_tiles(const Problem& p, const Plan& plan, const Device& devic
 }
 
 int64_t workspace_floats(const Problem& p, const Plan& plan) {
+  if (plan.tile().is_elastic()) return plan.needs_stamp() ? 4 : 0;  // a TileCounter
   // Each block has room for a partial, and a flag for each warp.
   if (const Tile& tile = plan.tile(); plan.streamed_tiles)
-    return int64_t{plan.blocks} * (tile.tokens * tile.columns + 2 * tile.columns / kWarpColumns);
+    return int64_t{plan.blocks} * (tile.tokens * tile.columns + 2 * tile.warps());
   return plan.partials() > 1 ? int64_t{plan.partials()} * p.m * p.n : 0;
 }
 

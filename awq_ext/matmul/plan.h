@@ -26,6 +26,9 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Device& device, 
 // The candidate with the lowest estimated time.
 Plan choose_plan(const Problem& problem, const Device& device, std::optional<MainLoop> loop);
 
+// Whether a problem with 16-bit x would take less time with x rounded to FP8, the rounding included.
+bool gains_from_fp8(const Problem& problem, const Device& device);
+
 // With so many blocks on each SM.
 int tiles_at_once(const Plan& plan, const Device& device, int blocks_per_sm);
 

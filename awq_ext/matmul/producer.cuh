@@ -20,7 +20,7 @@ struct TensorMaps {
 
 // With more tokens, the extra pass over x would starve wgmma of shared-memory bandwidth.
 template <class C>
-inline constexpr bool kProducerInterleaves = Weights<C>::kCanInterleave;
+inline constexpr bool kProducerInterleaves = Weights<C>::kCanInterleave && !C::kHasFp8X;
 
 template <class C>
 class Producer {
@@ -119,8 +119,8 @@ class Producer {
 
   AWQ_DEVICE void copy(const TensorMaps<C>& maps, bool first_warp) const {
     const Problem& p = matmul_.problem;
-    const int x_bytes = matmul_.plan.tile_tokens * kStageDepth * 2;
-    const bool is_read_once = C::kRouted ? 2 * p.m <= p.experts * C::kTokens : p.m <= C::kTokens;
+    const int x_bytes = matmul_.plan.tile_tokens * kStageDepth * C::kPanels;
+    const bool is_read_once = C::kRouted ? 2 * p.m <= p.experts * C::kTokens : p.m <= C::kTileTokens;
     const uint64_t weight_policy = ptx::cache_policy(is_read_once), x_policy = ptx::cache_policy(false);
 
     typename Weights<C>::Locator locate;
@@ -146,8 +146,8 @@ class Producer {
         if (!C::kRouted && (kCopyWarps == 0 || (first_warp && ptx::elect_one()))) {
           done.arrive_expecting(x_bytes);
 #pragma unroll
-          for (int panel = 0; panel < kPanels; ++panel) {
-            ptx::copy_tile(stage.x[panel], maps.x, index * kStageDepth + panel * kPanelDepth, tile.token,
+          for (int panel = 0; panel < C::kPanels; ++panel) {
+            ptx::copy_tile(stage.x[panel], maps.x, (index * C::kPanels + panel) * kPanelDepth, tile.token,
                            done, x_policy);
           }
         }

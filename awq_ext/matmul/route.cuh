@@ -2,10 +2,10 @@
 //
 // Only the device knows the routing, so the grid has a tile for every block that the sorted list could have,
 // and tiles without work exit. A tile of several blocks' height joins those of one expert, and the first of
-// them does the work.
+// them does the work. The blocks after the tiles are the sweepers.
 #pragma once
 
-#include "matmul/output.cuh"
+#include "matmul/sweep.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 
@@ -39,7 +39,10 @@ class Router {
   AWQ_DEVICE bool enter(Route& route, bool reads, void* scratch) const {
     ptx::wait_for_previous_kernel();
     if (blockIdx.x >= matmul_.plan.tiles) {
-      if (blockIdx.y == 0 || !matmul_.plan.cluster) zero_unrouted_rows(static_cast<unsigned*>(scratch));
+      const int tiles = matmul_.plan.tiles;
+      if (blockIdx.y == 0 || !matmul_.plan.cluster)
+        zero_unrouted_rows<C, 4>(matmul_, {blockIdx.x - tiles, gridDim.x - tiles, blockDim.x},
+                                 static_cast<unsigned*>(scratch), [] { __syncthreads(); });
       return false;
     }
     if (reads) read(route);
@@ -100,29 +103,6 @@ class Router {
     if (lane_index() == 0) route.expert = expert, route.column = column_, route.tokens = tokens;
   }
 
-  // The blocks after the tiles, the *sweepers*, share out the slots and zero those that no tile will write.
-  // Clearing y beforehand would cost a launch.
-  AWQ_DEVICE void zero_unrouted_rows(unsigned* is_routed) const {
-    const Problem& p = matmul_.problem;
-    const int each = ceil_div<int>(p.m, gridDim.x - matmul_.plan.tiles);
-    const int begin = each * (blockIdx.x - matmul_.plan.tiles), slots = min(each, p.m - begin);
-    const int count = min(*routing_.count, routing_.length);
-    for (int word = threadIdx.x; 32 * word < slots; word += blockDim.x) is_routed[word] = 0;
-    __syncthreads();
-#pragma unroll 4
-    for (int position = threadIdx.x; position < count; position += blockDim.x) {
-      const int slot = routing_.slots[position], expert = routing_.experts[position / kExpertBlock];
-      if (is_expert(expert) && slot >= begin && slot < begin + slots)
-        atomicOr(is_routed + (slot - begin) / 32, 1u << (slot - begin) % 32);
-    }
-    __syncthreads();
-    for (int i = threadIdx.x / 32; i < slots; i += blockDim.x / 32) {
-      if (is_routed[i / 32] >> i % 32 & 1) continue;
-      for (int column = 8 * lane_index(); column < p.n; column += 8 * 32)
-        store_octet<typename C::Value>(p, matmul_.buffers, begin + i, column, {});
-    }
-  }
-
   const Matmul<typename C::Layout>& matmul_;
   const Routing& routing_;
   int first_, column_;  // first_ is a position in the sorted list
@@ -130,7 +110,8 @@ class Router {
 
 // The matrix that a tile multiplies by.
 template <class C>
-AWQ_DEVICE decltype(auto) matrix_of(const Matmul<typename C::Layout>& matmul, const Route& route) {
+AWQ_DEVICE decltype(auto) matrix_of(const Matmul<typename C::Layout>& matmul,
+                                    const typename C::Route& route) {
   if constexpr (C::kRouted) {
     return matmul.weights.expert(route.expert);
   } else {

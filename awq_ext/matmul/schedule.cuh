@@ -6,21 +6,38 @@
 
 namespace awq {
 
+// In shared memory: a tile of the grouped GEMM.
+template <int kTokens>
+struct alignas(16) RouteOf {
+  int y_row[kTokens];  // negative for padding
+  int x_row[kTokens];
+  uint32_t weight_bits[kTokens];
+  int expert, column, tokens;
+  bool is_experts_only_row;  // of tiles; only elastic ones know
+};
+using Route = RouteOf<kMostRoutedTokens>;
+
 // A kernel's compile-time choices.
 template <class LayoutType, class ValueType, class ScaleType, int kTileIndex>
 struct Config {
   using Layout = LayoutType;
-  using Matrix = typename ExpertTraits<Layout>::Matrix;
-  static constexpr bool kRouted = ExpertTraits<Layout>::kRouted;
+  using Matrix = typename FormTraits<Layout>::Matrix;
+  static constexpr Form kForm = FormTraits<Layout>::kForm;
+  static constexpr bool kRouted = kForm == Form::kGrouped, kHasFp8X = kForm == Form::kFp8Activations;
   using Value = ValueType;
   using Scale = ScaleType;
-  static constexpr int kTokens = kTiles[kTileIndex].tokens;
+  static constexpr bool kFolded = kTiles[kTileIndex].is_folded();
+  static constexpr int kTileTokens = kTiles[kTileIndex].tokens;
+  static constexpr int kTokens = kFolded ? kTileTokens / 2 : kTileTokens;  // of a warp's accumulators
+  static constexpr bool kElastic = kTiles[kTileIndex].is_elastic();
+  using Route = RouteOf<kElastic ? kTokens : kMostRoutedTokens>;
+  static constexpr int kPanels = bytes_of_x(kForm);  // of x in a stage
   static constexpr int kColumns = kTiles[kTileIndex].columns;
   static constexpr int kBlocksPerSm = kTiles[kTileIndex].most_blocks(Layout::kTraits);
   static_assert(kBlocksPerSm <= kMaxBlocksPerSm);
   static constexpr int kMostStageBytes =
-      kTiles[kTileIndex].stage_bytes(Layout::kTraits, Layout::kTraits.number.most_bits);
-  static constexpr int kFixedBytes = kTiles[kTileIndex].fixed_bytes(Layout::kTraits);
+      kTiles[kTileIndex].stage_bytes(Layout::kTraits, kForm, Layout::kTraits.number.most_bits);
+  static constexpr int kFixedBytes = kTiles[kTileIndex].fixed_bytes(Layout::kTraits, kForm);
   static constexpr int kCursorBytes = Layout::kTraits.packing.cursor_bytes_per_column * kColumns;
   static constexpr bool kStageBytesVary =
       Layout::kTraits.number.is_mixed() || Layout::kTraits.scales.is_trimmed;
@@ -30,19 +47,11 @@ struct Config {
   static constexpr bool kCanSplitLastWave = kTiles[kTileIndex].can_split_last_wave();
   static constexpr bool kCanStream = kTiles[kTileIndex].can_stream(Layout::kTraits) && !kRouted;
   static constexpr bool kHandsOver = kTiles[kTileIndex].hands_over_its_sm(kRouted);
-  static constexpr bool kPaired = kTiles[kTileIndex].paired;
+  static constexpr bool kPaired = kTiles[kTileIndex].is_paired();
   static constexpr int kOperands = kPaired ? 1 : 2;  // of each warp
   static constexpr int kWarpsAcross = kColumns / kWarpColumns;
-  static constexpr int kWarps = kPaired ? 2 * kWarpsAcross : kWarpsAcross;  // that multiply
+  static constexpr int kWarps = kTiles[kTileIndex].warps();
   static constexpr int kThreads = 32 * kWarps;
-};
-
-// In shared memory: a tile of the grouped GEMM, as its Router found it.
-struct Route {
-  int expert, column, tokens;
-  int y_row[kMostRoutedTokens];  // negative for padding
-  int x_row[kMostRoutedTokens];
-  uint32_t weight_bits[kMostRoutedTokens];
 };
 
 // A tile's place in y. It may hang over the last column, but not over the last token.
@@ -66,8 +75,8 @@ template <class C>
 AWQ_DEVICE Placement place_tile(const Problem& p, const Plan& plan, const Route& route, unsigned tile) {
   if constexpr (C::kRouted) return {0, route.tokens, route.column};
   if constexpr (C::kCanSplitLastWave) tile += plan.whole_tiles;
-  if (p.m <= C::kTokens) return {0, p.m, int(tile) * C::kColumns};
-  const auto [row, column] = in_bands(tile, ceil_div(p.m, C::kTokens), ceil_div(p.n, C::kColumns));
+  if (p.m <= C::kTileTokens) return {0, p.m, int(tile) * C::kColumns};
+  const auto [row, column] = in_bands(tile, ceil_div(p.m, C::kTileTokens), ceil_div(p.n, C::kColumns));
   const int token = row * plan.tile_tokens;
   return {token, min(plan.tile_tokens, p.m - token), int(column) * C::kColumns};
 }

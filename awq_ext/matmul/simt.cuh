@@ -57,7 +57,7 @@ __global__ __launch_bounds__(kSimtThreads<C>, kIsHip ? 1 : C::kBlocksPerSm) void
   __shared__ Octet slices[kSimtSlices][kOctets];
   __shared__ Route route;
   if constexpr (C::kRouted) {
-    static_assert(8 * sizeof(slices) >= kMostSlotsPerSweeper);
+    static_assert(8 * sizeof(slices) >= kMostSlotsPerSweep);
     if (!Router<C>(matmul).enter(route, threadIdx.x < 32, slices)) return;
     ptx::wait_for_all_copies();
   }

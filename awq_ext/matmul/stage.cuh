@@ -8,10 +8,10 @@
 
 namespace awq {
 
-// Under mma, a tile that cannot interleave makes ptxas spill.
+// Under mma, a tile that cannot interleave makes ptxas spill. FP8 codes of x come interleaved.
 template <class C>
-using Weights =
-    WeightTile<typename C::Matrix, C::kWarpsAcross, C::kLoop == MainLoop::kMma || C::kTokens <= 32>;
+using Weights = WeightTile<typename C::Matrix, C::kWarpsAcross,
+                           C::kLoop == MainLoop::kMma || C::kTileTokens <= 32 || C::kHasFp8X>;
 
 template <class C>
 inline constexpr bool kCanScaleAccumulators =
@@ -21,12 +21,11 @@ template <class C>
 inline constexpr bool kHasColumnScales = C::Layout::kTraits.scales.has_column_scales;
 
 // x is kept in panels 128 bytes wide, the widest that a swizzle covers.
-inline constexpr int kPanelDepth = 64;
-inline constexpr int kPanels = kStageDepth / kPanelDepth;
+inline constexpr int kPanelDepth = 64;  // in 16-bit elements
 
 template <class C>
 struct alignas(1024) Stage {
-  uint4 x[kPanels][C::kTokens][8];
+  uint4 x[C::kPanels][C::kTileTokens][8];
   Weights<C> weights;
 };
 
@@ -57,10 +56,15 @@ struct SharedMemory {
   char* ring;
   int stage_bytes;
 
+  // What Tile::fixed_bytes has after the barriers.
+  template <class T>
+  AWQ_DEVICE T* fixed() const {
+    return reinterpret_cast<T*>(&barriers + 1);
+  }
+
   AWQ_DEVICE typename Weights<C>::Cursor cursor(int warp, int lane) const {
-    const int operand = C::kPaired ? warp / C::kWarpsAcross : 0;
-    return {reinterpret_cast<char*>(&barriers + 1) + operand * C::kCursorBytes,
-            warp - operand * C::kWarpsAcross, lane};
+    const int operand = C::kWarps > C::kWarpsAcross ? warp / C::kWarpsAcross : 0;
+    return {fixed<char>() + operand * C::kCursorBytes, warp - operand * C::kWarpsAcross, lane};
   }
 
   AWQ_DEVICE Stage<C>& stage(int entry) const {

@@ -1,5 +1,5 @@
-// The time of a plain GEMM on the wgmma loop, between kernels of other shapes. Its blocks keep apart, so the
-// busiest SM decides.
+// The time of a plain or an elastic GEMM on the wgmma loop, between kernels of other shapes. Its blocks keep
+// apart, so the busiest SM decides.
 #include <algorithm>
 #include <cmath>
 
@@ -16,6 +16,19 @@ constexpr double kStagePerToken = 0.00836;
 constexpr double kSmallGroups = 0.159;
 constexpr double kPickingBytes = 0.0564;
 constexpr double kTensorCoresPerToken = 0.0123;  // which bind the tallest tiles
+// With FP8 x, for as many outputs.
+constexpr double kFp8Stage = 0.82;
+constexpr double kFp8PairedStage = 0.9;
+constexpr double kFp8FoldedStage = 0.78;
+constexpr double kFp8PerFurtherGroup = 0.14;
+constexpr double kUnfolding = 2.0;  // for each tile
+constexpr double kFp8Softness = 4;
+constexpr double kQuantizing = 0.5;  // besides its bytes
+// Of an elastic tile.
+constexpr double kElasticStage = 0.36, kElasticStagePerToken = 0.009;
+constexpr double kElasticEnd = 0.2, kElasticEndPerToken = 0.02;
+constexpr double kElasticBytes = 1.09;
+constexpr double kElasticLaunch = 6;
 // Factors for tiles of 128 columns.
 constexpr double kNarrow = 1.21;
 constexpr double kNarrowAlone = 1.33;
@@ -44,14 +57,21 @@ constexpr double kPerSentOutput = 0.107;
 constexpr double kPerReceivedOutput = 0.069;
 
 double stage_time(const Problem& p, const Tile& tile, int blocks_per_sm) {
+  if (p.has_fp8_x) {
+    const int runs = kChunksPerStage / chunks_per_run(p);
+    const double further = kFp8PerFurtherGroup * (runs - 1);
+    if (tile.is_paired()) return (kFp8PairedStage + further) / 2;
+    return further +
+           (tile.is_folded() ? kFp8FoldedStage + kUnfolding / ceil_div(p.k, kStageDepth) : kFp8Stage);
+  }
   double time = kStage + kStagePerToken * tile.tokens;
   if (p.group_size < kStageDepth) time += kSmallGroups;
   const bool picks_bytes = p.layout->packing.picks_bytes && tile.tokens > 32;
   if (picks_bytes) time += kPickingBytes;
   time = std::max(time, kTensorCoresPerToken * tile.tokens);
   if (tile.columns == 256) return time;
-  if (picks_bytes && !tile.paired) time *= kNarrowPicking;
-  return time / 2 * (tile.paired ? kPaired : blocks_per_sm == 1 ? kNarrowAlone : kNarrow);
+  if (picks_bytes && !tile.is_paired()) time *= kNarrowPicking;
+  return time / 2 * (tile.is_paired() ? kPaired : blocks_per_sm == 1 ? kNarrowAlone : kNarrow);
 }
 
 // Of so many tiles that run together, if the busiest SM's arithmetic takes so long.
@@ -63,7 +83,8 @@ double main_loop_time(const Problem& p, const Plan& plan, const Device& device, 
                        (plan.streamed_tiles ? kStreamedBytes : 1);
   const double memory = bytes / (1e3 * device.memory_gb_per_s);
   // A soft maximum, since the two never overlap perfectly.
-  return std::pow(std::pow(arithmetic, kSoftness) + std::pow(memory, kSoftness), 1 / kSoftness);
+  const double power = p.has_fp8_x ? kFp8Softness : kSoftness;
+  return std::pow(std::pow(arithmetic, power) + std::pow(memory, power), 1 / power);
 }
 
 double launch_time(const Problem& p, const Plan& plan, const Device& device) {
@@ -98,8 +119,23 @@ double launch_time(const Problem& p, const Plan& plan, const Device& device) {
 
 }  // namespace
 
+double on_the_scale_of_fp8(double wgmma_time) { return 0.83 * wgmma_time - 5.5; }
+
+double estimate_elastic_time(const Problem& p, const Plan& plan, const Device& device) {
+  const double active = active_experts(p),
+               slots = std::max<double>(kExpertBlock, p.m / active + kExpertBlock / 2);
+  const double down = std::ceil(slots / plan.tile().tokens), tokens = slots / down;
+  const double stage =
+      kElasticStage + kElasticStagePerToken * tokens + (p.group_size < kStageDepth ? kSmallGroups : 0);
+  const double turns = std::ceil(active * down * ceil_div(p.n, plan.tile().columns) / device.sms);
+  const double memory = kElasticBytes * active * p.k * p.n * p.bits / 8 / (1e3 * device.memory_gb_per_s);
+  return kElasticLaunch +
+         std::max(memory, turns * (plan.depth * stage + kElasticEnd + kElasticEndPerToken * tokens));
+}
+
 double estimate_wgmma_time(const Problem& p, const Plan& plan, const Device& device) {
   double time = launch_time(p, plan, device);
+  if (p.has_fp8_x) time += kQuantizing + 3.0 * p.m * p.k / (1e3 * device.memory_gb_per_s);
   if (plan.whole_tiles) time += launch_time(p, plan_of_whole_tiles(p, plan, device), device);
   if (plan.partials() > 1) time += kSecondKernel + kPerWorkspaceFloat * 1e-6 * workspace_floats(p, plan);
   return time;

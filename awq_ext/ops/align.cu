@@ -33,16 +33,6 @@ AWQ_DEVICE void count_slots(const Alignment& a, int begin, int end, int* counts)
   }
 }
 
-// Of the lanes up to and including this one.
-AWQ_DEVICE int running_sum(int value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = from_lane(value, max(lane_index() - distance, 0));
-    if (lane_index() >= distance) value += below;
-  }
-  return value;
-}
-
 // Adds to each of `earlier` the place where its expert starts, and returns the end of the last.
 AWQ_DEVICE int add_starts(const Alignment& a, int* earlier, const int* later) {
   __shared__ int of_warps[kThreads / 32];
@@ -60,7 +50,12 @@ AWQ_DEVICE int add_starts(const Alignment& a, int* earlier, const int* later) {
       if (other < warp) start += of_warps[other];
       end += of_warps[other];
     }
-    if (expert < a.experts) earlier[expert] += start;
+    if (expert < a.experts) {
+      if (a.writes_padding && blockIdx.x == 0) {
+        for (int i = earlier[expert] + later[expert]; i < places; ++i) a.sorted_slots[start + i] = a.slots;
+      }
+      earlier[expert] += start;
+    }
     __syncthreads();
   }
   return end;

@@ -27,6 +27,7 @@ struct Alignment {
   const void* ids;  // [slots], of any value
   bool ids_are_64_bit;
   int slots, experts, block_size;
+  bool writes_padding = false;  // as `slots`; otherwise the caller has
 };
 
 void launch_align_slots(const Alignment& alignment, const Device& device, Stream stream);

@@ -1,38 +1,49 @@
-// A thread takes one column of a token: a step has too few to gain from vectors.
-#include "core/elements.cuh"
-#include "core/launch.cuh"
+// A thread takes one column of a token, or a vector of them where there are enough to fill the GPU.
+#include "ops/items.cuh"
 #include "ops/routing.h"
-#include "ptx/dependent_launch.cuh"
 
 namespace awq {
 namespace {
 
-constexpr int kThreads = 256;
-
-template <class T>
-__global__ __launch_bounds__(kThreads) void sum_slots_kernel(const SlotSum s) {
+template <class T, int kWidth>
+__global__ __launch_bounds__(kItemsPerBlock) void sum_slots_kernel(const SlotSum s) {
+  using Columns = Vector<T, kWidth>;
   ptx::let_next_kernel_start();
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x, token = index / s.width;
-  const T* slots = static_cast<const T*>(s.slots) + index + token * (s.top - 1) * s.width;
+  Item item;
+  const int column = item.take(s.width / kWidth) * kWidth;
+  const int64_t token = item.outermost(), index = token * s.width + column;
+  const T* slots = static_cast<const T*>(s.slots) + token * s.top * s.width + column;
   ptx::wait_for_previous_kernel();
   if (token >= s.tokens) return;
-  const float residual = s.residual ? to_float(static_cast<const T*>(s.residual)[index]) : 0;
-  float sum = 0, total = 0;
+  const Columns residual = s.residual ? Columns::load(static_cast<const T*>(s.residual) + index) : Columns{};
+  float sums[kWidth] = {}, total = 0;
 #pragma unroll 8
   for (int slot = 0; slot < s.top; ++slot) {
     const float share = s.shares[token * s.top + slot];
-    sum += share * to_float(slots[int64_t{slot} * s.width]), total += share;
+    const Columns values = Columns::load(slots + int64_t{slot} * s.width);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sums[i] += share * values[i];
+    total += share;
   }
-  static_cast<T*>(s.out)[index] = from_float<T>(residual + (s.normalizes ? __fdividef(sum, total) : sum));
+  Columns::rounding([&](int i) {
+    return residual[i] + (s.normalizes ? __fdividef(sums[i], total) : sums[i]);
+  }).store(static_cast<T*>(s.out) + index);
+}
+
+template <class T>
+void launch_for(const SlotSum& s, const Device& device, Stream stream) {
+  constexpr int kWidth = kVectorWidth<T>;
+  const int64_t outputs = int64_t{s.tokens} * s.width;
+  const bool fits = fits_vectors<T>(s.slots, s.width) && is_aligned(s.residual) && is_aligned(s.out);
+  if (fits && outputs > 4 * kItemsPerBlock * device.sms)
+    return launch_items<sum_slots_kernel<T, kWidth>>(outputs / kWidth, device, stream, s);
+  launch_items<sum_slots_kernel<T, 1>>(outputs, device, stream, s);
 }
 
 }  // namespace
 
 void launch_sum_slots(const SlotSum& s, DType dtype, const Device& device, Stream stream) {
-  LaunchShape shape{dim3(ceil_div<int64_t>(int64_t{s.tokens} * s.width, kThreads)), kThreads};
-  shape.uses_pdl = device.has_dependent_launch;
-  if (dtype == DType::kFloat16) return launch<sum_slots_kernel<Half>>(shape, device, stream, s);
-  launch<sum_slots_kernel<BFloat16>>(shape, device, stream, s);
+  (dtype == DType::kFloat16 ? launch_for<Half> : launch_for<BFloat16>)(s, device, stream);
 }
 
 }  // namespace awq

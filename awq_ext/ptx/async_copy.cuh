@@ -27,6 +27,21 @@ AWQ_DEVICE void copy_word_async(uint32_t* to, const uint32_t* from, bool valid) 
 #endif
 }
 
+#if !AWQ_HIP
+// A vector from so many rows below `from`, in three instructions (sm_80 and later). A negative row copies
+// nothing.
+AWQ_DEVICE void copy_row_async(uint32_t to, const void* from, int row, uint32_t row_bytes,
+                               bool writes_zeros) {
+  asm volatile(
+      "{.reg .pred p, z; .reg .u64 a; .reg .u32 low, high; setp.ge.s32 p, %2, 0; setp.ne.u32 z, %4, 0;"
+      "mov.b64 {low, high}, %1; mad.lo.cc.u32 low, %2, %3, low; madc.hi.u32 high, %2, %3, high; mov.b64 a, "
+      "{low, high};"
+      "@p cp.async.cg.shared.global.L2::128B [%0], [a], 16, z;}" ::"r"(to),
+      "l"(from), "r"(row), "r"(row_bytes), "r"(int{writes_zeros})
+      : "memory");
+}
+#endif
+
 AWQ_DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

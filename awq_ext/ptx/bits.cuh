@@ -11,6 +11,12 @@ AWQ_DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t set) {
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(set));
   return result;
 }
+
+// One instruction, to about 23 bits. Subnormals count as zero.
+AWQ_DEVICE float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 #endif
 
 // kMask's bits of `chosen`, and the others of `rest`. The compiler would fold a later mask in, and spend

@@ -23,6 +23,12 @@ struct Barrier {
                  : "memory");
   }
 
+  // Once this thread's earlier copy_async calls have landed.
+  AWQ_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   AWQ_DEVICE bool has_passed(int parity) {
     uint32_t passed;
     asm volatile(
@@ -41,6 +47,11 @@ struct Barrier {
         : "memory");
   }
 };
+
+// A block's hardware barriers, for some of its warps. __syncthreads takes number 0.
+AWQ_DEVICE void meet_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 // Makes initialized barriers visible to the copy engine and to the rest of the cluster.
 AWQ_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }

@@ -70,7 +70,51 @@ AWQ_WGMMA(32, "m64n64k16", AWQ_R32, "{%32,%33,%34,%35}, %36, %37", AWQ_D16(0), A
 AWQ_WGMMA(40, "m64n80k16", AWQ_R40, "{%40,%41,%42,%43}, %44, %45", AWQ_D16(0), AWQ_D16(16), AWQ_D8(32))
 AWQ_WGMMA(48, "m64n96k16", AWQ_R48, "{%48,%49,%50,%51}, %52, %53", AWQ_D16(0), AWQ_D16(16), AWQ_D16(32))
 AWQ_WGMMA(64, "m64n128k16", AWQ_R64, "{%64,%65,%66,%67}, %68, %69", AWQ_D16(0), AWQ_D16(16), AWQ_D16(32), AWQ_D16(48))
+AWQ_WGMMA(72, "m64n144k16", AWQ_R72, "{%72,%73,%74,%75}, %76, %77", AWQ_D16(0), AWQ_D16(16), AWQ_D16(32), AWQ_D16(48), AWQ_D8(64))
 AWQ_WGMMA(80, "m64n160k16", AWQ_R80, "{%80,%81,%82,%83}, %84, %85", AWQ_D16(0), AWQ_D16(16), AWQ_D16(32), AWQ_D16(48), AWQ_D16(64))
+
+// The same for a[64, 32] and b[32, 128] in E4M3. Its sums keep only about 13 bits.
+template <bool kAdd>
+AWQ_DEVICE void wgmma_e4m3(float (&d)[64], const uint32_t (&a)[4], uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" AWQ_R64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1;"
+               : AWQ_D16(0), AWQ_D16(16), AWQ_D16(32), AWQ_D16(48)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}));
+}
+
+// Into pairs of float16.
+#define AWQ_H4(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
+#define AWQ_H16(i) AWQ_H4(i), AWQ_H4(i + 4), AWQ_H4(i + 8), AWQ_H4(i + 12)
+AWQ_DEVICE void wgmma_e4m3(uint32_t (&d)[32], const uint32_t (&a)[4], uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f16.e4m3.e4m3 {" AWQ_R32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1;"
+               : AWQ_H16(0), AWQ_H16(16)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+// These three work on eight of a wgmma's results, whose pairs take the two scales in turn. They stay where they are
+// written, as plain code would between pins. So many pins take minutes to compile.
+AWQ_DEVICE void add_scaled(float* d, const float* sums, float2 scales) {
+  asm volatile("fma.rn.f32 %0, %8, %16, %0; fma.rn.f32 %1, %9, %16, %1; fma.rn.f32 %2, %10, %17, %2; fma.rn.f32 %3, %11, %17, %3;"
+               "fma.rn.f32 %4, %12, %16, %4; fma.rn.f32 %5, %13, %16, %5; fma.rn.f32 %6, %14, %17, %6; fma.rn.f32 %7, %15, %17, %7;"
+               : AWQ_D8(0)
+               : "f"(sums[0]), "f"(sums[1]), "f"(sums[2]), "f"(sums[3]), "f"(sums[4]), "f"(sums[5]), "f"(sums[6]), "f"(sums[7]),
+                 "f"(scales.x), "f"(scales.y));
+}
+
+#define AWQ_ADD_PAIR(low, high, pair, scale)                                                        \
+  "mov.b32 {a, b}, " pair "; cvt.f32.f16 v, a; fma.rn.f32 " low ", v, " scale ", " low ";"          \
+  "cvt.f32.f16 v, b; fma.rn.f32 " high ", v, " scale ", " high ";"
+AWQ_DEVICE void add_scaled(float* d, const uint32_t* halves, float2 scales) {
+  asm volatile("{.reg .f16 a, b; .reg .f32 v;"
+               AWQ_ADD_PAIR("%0", "%1", "%8", "%12") AWQ_ADD_PAIR("%2", "%3", "%9", "%13")
+               AWQ_ADD_PAIR("%4", "%5", "%10", "%12") AWQ_ADD_PAIR("%6", "%7", "%11", "%13") "}"
+               : AWQ_D8(0)
+               : "r"(halves[0]), "r"(halves[1]), "r"(halves[2]), "r"(halves[3]), "f"(scales.x), "f"(scales.y));
+}
+
+AWQ_DEVICE void scale_in_place(uint32_t* d, uint2 scales) {
+  asm volatile("mul.rn.f16x2 %0, %0, %4; mul.rn.f16x2 %1, %1, %5; mul.rn.f16x2 %2, %2, %4; mul.rn.f16x2 %3, %3, %5;"
+               : AWQ_H4(0) : "r"(scales.x), "r"(scales.y));
+}
 // clang-format on
 
 }  // namespace awq::ptx

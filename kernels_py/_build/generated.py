@@ -23,23 +23,23 @@ def _text(headers: Sequence[str], *lines: str) -> str:
 def kernels(layout: Layout, targets: Sequence[str], has_all_tiles: bool) -> Iterator[Source]:
     """A file for each main loop, which holds code only for the architectures that run it. Slow ones first."""
     nvidia = [] if architectures.are_amd(targets) else targets
-    loops = [
-        ("wgmma", False, [name for name in nvidia if name == HOPPER]),
-        ("mma", False, nvidia),
-        ("mma", True, [name for name in nvidia if has_all_tiles or name != HOPPER]),
-        ("simt", False, targets),
+    hopper, struct = [name for name in nvidia if name == HOPPER], layout.class_name
+    older = [name for name in nvidia if has_all_tiles or name != HOPPER]
+    grouped = [f"Experts<{struct}>"] * layout.has_grouped_gemm
+    files = [  # its name, headers, main loop, forms and targets
+        ("wgmma", ["wgmma"], "Wgmma", [struct], hopper),
+        ("wgmma_grouped", ["elastic"], "Wgmma", grouped, hopper),
+        ("wgmma_fp8", ["fp8_multiplier"], "Wgmma", [f"Fp8Activations<{struct}>"] * layout.has_fp8_activations, hopper),
+        ("mma", ["mma"], "Mma", [struct, *grouped], nvidia),
+        ("mma_older", ["mma"], "Mma", [struct, *grouped], older),
+        ("simt", ["simt", "dequantize"], "Simt", [struct, *grouped], targets),
     ]
-    struct = layout.class_name
-    forms = [struct, f"Experts<{struct}>"] if layout.has_grouped_gemm else [struct]
-    for loop, is_older, own in loops:
-        calls = [f"instantiate<{form}, MainLoop::k{loop.title()}, {str(is_older).lower()}>()" for form in forms]
-        headers = [f"matmul/{loop}.cuh"]
-        if loop == "simt":
-            calls.append(f"instantiate_dequantize<{struct}>()")
-            headers.append("matmul/dequantize.cuh")
-        text = _text([*headers, f"layouts/{layout.stem}.h"], f"static const bool entered = {' && '.join(calls)};")
-        if own:
-            yield Source(f"{layout.own_stem}_{loop}{'_older' * is_older}.cu", text, own)
+    for name, headers, loop, forms, own in files:
+        calls = [f"instantiate<{form}, MainLoop::k{loop}, {str(name == 'mma_older').lower()}>()" for form in forms]
+        calls += [f"instantiate_dequantize<{struct}>()"] * ("dequantize" in headers)
+        paths = [*(f"matmul/{header}.cuh" for header in headers), f"layouts/{layout.stem}.h"]
+        if own and forms:
+            yield Source(f"{layout.own_stem}_{name}.cu", _text(paths, f"static const bool entered = {' && '.join(calls)};"), own)
 
 
 def standard_binding(layout: Layout) -> Source:

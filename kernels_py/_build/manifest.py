@@ -117,7 +117,8 @@ def sources(extension: str) -> list[str]:
     """Those in FOLDER. generated.py has the rest."""
     layouts = layouts_of(extension).values()
     bindings = dict.fromkeys(f"bindings/{layout.stem}.cpp" for layout in layouts if layout.has_own_binding)
-    return [*bindings, *EXTENSIONS[extension].sources, *(ENGINE if layouts else ()), *COMMON]
+    fp8 = ["matmul/quantize.cu"] * any(layout.has_fp8_activations for layout in layouts)
+    return [*bindings, *EXTENSIONS[extension].sources, *fp8, *(ENGINE if layouts else ()), *COMMON]
 
 
 def source_digest(folder: Path) -> str:

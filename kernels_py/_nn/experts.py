@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernels_py._formats.weights import Weights
 from kernels_py._ops.grouped import BLOCK_SIZE, awq_grouped_gemm
-from kernels_py._ops.routing import moe_align
+from kernels_py._ops.routing import sort_slots
 from kernels_py._ops.tiled import NUMBERS, tiled_grouped_gemm
 
 
@@ -16,21 +16,20 @@ def through_experts(
     x: Tensor,
     chosen: Tensor,
     shares: Tensor,
-    routing: Sequence[Tensor],
     gate: int,
     activate: Callable[[Sequence[Tensor]], Tensor],
 ) -> Tensor:
     """Each slot's result [T, k, N], not yet weighted. A slot that names no expert gets zeros.
 
     The last stack follows `activate`, which takes the others' outputs. A lone one's epilogue stands in for
-    that if `gate` is not 0. `routing` comes from `blank_routing`.
+    that if `gate` is not 0.
     """
     *first, down = stacks
     experts = down.tensors["qweight"].shape[0]
     # Before the kernels, whose launches overlap only while nothing comes between them.
     has_tables = any("sources" in each.tensors or "bias" in each.tensors for each in stacks)
     places = chosen.clamp(0, experts - 1) if has_tables else chosen
-    moe_align(chosen, experts, BLOCK_SIZE, *routing)
+    routing = sort_slots(chosen, experts, BLOCK_SIZE)
 
     def multiply(stack: Weights, rows: Tensor, gate: int = 0) -> Tensor:
         held = stack.tensors

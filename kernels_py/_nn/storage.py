@@ -9,7 +9,6 @@ from kernels_py._formats.fusion import Fusion
 from kernels_py._formats.registry import INT4_LAYOUTS
 from kernels_py._nn.watched import unwatched, watched
 from kernels_py._ops import matmul as _ops
-from kernels_py._ops.grouped import awq_grouped_gemm
 
 
 class Storage:
@@ -42,10 +41,6 @@ class Storage:
         qweight, scales, qzeros = operands
         slabs = INT4_LAYOUTS[self.layout].slabs(qweight, scales, qzeros, self.group_size)
         return reference.dequantize(scales.new_empty(self.k, self.n, dtype=dtype), slabs)
-
-    def multiply_slots(self, x: torch.Tensor, operands: Any, *slots: Any) -> torch.Tensor:
-        """By operands that have a leading axis of experts, if the layout has a grouped GEMM."""
-        raise NotImplementedError
 
     def launch_settings(self) -> object:
         """What `multiply` gives the op besides tensors, where that depends on the weights."""
@@ -98,6 +93,3 @@ class GemmStorage(Storage):
 
     def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:
         return _ops.awq_dequantize(*operands).to(dtype)
-
-    def multiply_slots(self, x: torch.Tensor, operands: Any, *slots: Any) -> torch.Tensor:
-        return awq_grouped_gemm(x, *operands, *slots)

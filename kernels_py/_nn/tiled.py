@@ -23,9 +23,6 @@ class TiledStorage(Storage):
         *weights, order = operands
         return _ops.tiled_gemm(x, *weights, *self._sizes, order if len(order) else None, *fusion, mode)
 
-    def multiply_slots(self, x: torch.Tensor, operands: Any, *slots: Any) -> torch.Tensor:
-        return _ops.tiled_grouped_gemm(x, *operands[:3], *self._sizes, *slots)
-
     def dense(self, dtype: torch.dtype, *operands: Any) -> torch.Tensor:
         *weights, order = operands
         dense = _ops.tiled_dequantize(*weights, *self._sizes, dtype == torch.bfloat16).to(dtype)

@@ -24,11 +24,12 @@ def most_blocks(slots: int, experts: int, block_size: int) -> int:
     return min(slots, (slots + experts * (block_size - 1)) // block_size)
 
 
-def blank_routing(chosen: Tensor, experts: int, block_size: int) -> list[Tensor]:
-    """`moe_align`'s three outputs, for topk_ids like `chosen`. It leaves the padding as it finds it."""
+def sort_slots(chosen: Tensor, experts: int, block_size: int) -> list[Tensor]:
+    """`moe_align`'s three outputs, in one launch."""
     blocks = most_blocks(chosen.numel(), experts, block_size)
-    places = chosen.new_full([block_size * blocks], chosen.numel(), dtype=torch.int32)
-    return [places, places.new_empty(blocks), places.new_empty(1)]
+    routing = [chosen.new_empty(size, dtype=torch.int32) for size in (block_size * blocks, blocks, 1)]
+    moe_align(chosen, experts, block_size, *routing, True)
+    return routing
 
 
 def expect_indices(name: str, tensor: Tensor, least: int = 0) -> None:
@@ -80,6 +81,7 @@ def _check_align(
     sorted_token_ids: Tensor,
     expert_ids: Tensor,
     num_tokens_post_pad: Tensor,
+    _writes_padding: bool = False,
 ) -> None:
     expect_on_device_of(
         "topk_ids",
@@ -116,6 +118,7 @@ def _fill_align(
     sorted_token_ids: Tensor,
     expert_ids: Tensor,
     num_tokens_post_pad: Tensor,
+    writes_padding: bool = False,
 ) -> None:
     ids = topk_ids.flatten().long()
     # Slots without an expert gather under one more, which gets no blocks.
@@ -123,10 +126,13 @@ def _fill_align(
     counts = ids.new_zeros(num_experts + 1).scatter_add_(0, experts, torch.ones_like(experts))
     padding = -counts % block_size
     places = torch.arange(len(ids), device=ids.device) + (padding.cumsum(0) - padding)[experts]
-    has_expert = experts < num_experts
+    has_expert, count = experts < num_experts, (counts + padding)[:-1].sum()
+    if writes_padding:
+        in_use = torch.arange(len(sorted_token_ids), device=ids.device) < count
+        sorted_token_ids.masked_fill_(in_use, len(ids))
     _write_where(sorted_token_ids, places, slots, has_expert)
     _write_where(expert_ids, places // block_size, experts, has_expert)
-    num_tokens_post_pad.copy_((counts + padding)[:-1].sum())
+    num_tokens_post_pad.copy_(count)
 
 
 def _sum_output(slots: Tensor, shares: Tensor, normalizes: bool, residual: Tensor | None) -> Tensor:
@@ -168,7 +174,7 @@ topk_softmax = define(
 )
 moe_align = define(
     "moe_align(Tensor topk_ids, int num_experts, int block_size, Tensor(a!) sorted_token_ids, "
-    "Tensor(b!) expert_ids, Tensor(c!) num_tokens_post_pad) -> ()",
+    "Tensor(b!) expert_ids, Tensor(c!) num_tokens_post_pad, bool writes_padding=False) -> ()",
     extensions["_awq_ext"],
     _check_align,
     _fill_align,

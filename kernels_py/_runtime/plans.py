@@ -52,6 +52,7 @@ class Problem(NamedTuple):
     bits: int = 4  # the widest codes'
     experts: int = 0  # of a grouped GEMM, whose m counts slots
     shared_weights: int = 0  # how many differ, if the columns draw on the same few scales, as EXL2's do
+    has_fp8_x: bool = False  # `dtype` is then y's alone
 
     def plan(self) -> Plan:
         return Plan(**self._ask("chosen_plan"))
@@ -68,7 +69,8 @@ class Problem(NamedTuple):
         is_bf16 = (self.dtype == torch.bfloat16, self.scale_dtype == torch.bfloat16)
         answer = getattr(extension_of_layout[self.layout].require(), question)
         sizes = self.m, self.k, self.n, self.group_size
-        return answer(index, *sizes, *is_bf16, self.layout, self.bits, self.experts, self.shared_weights)
+        kind = self.layout, self.bits, self.experts, self.shared_weights, self.has_fp8_x
+        return answer(index, *sizes, *is_bf16, *kind)
 
 
 class Override(NamedTuple):

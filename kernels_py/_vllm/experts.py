@@ -16,8 +16,7 @@ from kernels_py._formats.fusion import GATES
 from kernels_py._formats.registry import TILED_LAYOUTS
 from kernels_py._formats.weights import Weights
 from kernels_py._nn.experts import gate_and_factor, through_experts
-from kernels_py._ops.grouped import BLOCK_SIZE
-from kernels_py._ops.routing import MAX_EXPERTS, blank_routing, sum_slots
+from kernels_py._ops.routing import MAX_EXPERTS, sum_slots
 from kernels_py._vllm import compile_cache
 from kernels_py._vllm.matrix import Matrix, Packing, Slot, hold
 from kernels_py._vllm.stacks import stacked
@@ -134,8 +133,7 @@ class AwqKernelsMoEMethod(FusedMoEMethodBase):
             Weights(*stack[:4], {key: getattr(layer, name) for key, name in names.items()})
             for stack, names in self._stacks
         ]
-        routing = blank_routing(chosen, layer.local_num_experts, BLOCK_SIZE)
-        slots = through_experts(stacks, x, chosen, shares, routing, self._gate, self._activated)
+        slots = through_experts(stacks, x, chosen, shares, self._gate, self._activated)
         return sum_slots(slots, shares, False, None)
 
     def _activated(self, outputs: Sequence[Tensor]) -> Tensor:

@@ -257,10 +257,7 @@ def test_nothing_comes_between_its_four_kernels(pair_of, device):
     inputs = inputs_for(torch.rand(40, EXPERTS).topk(TOP).indices, device)
     with Launches() as launches:
         experts(*inputs)
-    kernels = [name for name in launches.names if name != "new_full"]  # the routing's padding
-    assert (
-        kernels == launches.names[-4:] == ["moe_align", "awq_grouped_gemm", "awq_grouped_gemm", "sum_slots"]
-    )
+    assert launches.names == ["moe_align", "awq_grouped_gemm", "awq_grouped_gemm", "sum_slots"]
 
 
 @torch.no_grad()

@@ -67,9 +67,14 @@ void check_dense_grid(const Plan& plan, const Problem& p, const Device& gpu) {
 void check_grouped_grid(const Plan& plan, const Problem& p, const Device& gpu) {
   const Tile& tile = plan.tile();
   const int singles = std::min(p.m, p.experts) - 1, blocks = singles + ceil_div(p.m - singles, 16);
-  EXPECT(tile.can_route());
   EXPECT(plan.tiles == blocks * ceil_div(16, tile.tokens) * ceil_div(p.n, tile.columns));
-  EXPECT(plan.blocks > plan.tiles && ceil_div(p.m, plan.blocks - plan.tiles) <= kMostSlotsPerSweeper);
+  if (!tile.is_elastic()) {
+    EXPECT(plan.blocks > plan.tiles);
+    return;
+  }
+  // Without a counter, a block does only its first tile.
+  EXPECT(plan.blocks <= gpu.sms && plan.splits == 1 && !plan.cluster);
+  EXPECT(plan.blocks == plan.tiles || (plan.needs_stamp() && workspace_floats(p, plan) >= 3));
 }
 
 void check_blas(const Plan& plan, const Problem& p, const Device& gpu) {
@@ -84,22 +89,23 @@ void check_valid(const Plan& plan, const Problem& p, const Device& gpu) {
   if (tile.loop == MainLoop::kBlas) return check_blas(plan, p, gpu);
   (p.experts ? check_grouped_grid : check_dense_grid)(plan, p, gpu);
   EXPECT(plan.splits >= 1 && plan.splits <= ceil_div(p.k, kStageDepth));
-  EXPECT(tile.is_compiled_for(tile.loop, *p.layout, p.experts > 0) &&
+  EXPECT(tile.is_compiled_for(tile.loop, *p.layout, p.form()) &&
          plan.blocks_per_sm <= tile.most_blocks(*p.layout));
   EXPECT(gpu.has_older_tiles || !tile.is_for_older_gpus());
   EXPECT(!plan.cluster || (gpu.arch >= 90 && plan.cluster <= 8 && plan.splits % plan.cluster == 0));
-  EXPECT(tile.paired ? plan.cluster >= 1 : plan.cluster != 1);
+  EXPECT(tile.is_paired() ? plan.cluster >= 1 : plan.cluster != 1);
   EXPECT(plan.partials() == 1 || tile.loop != MainLoop::kWgmma || (tile.can_outgrow_cluster() && !p.experts));
   EXPECT(!plan.uses_pdl || gpu.arch >= 90);
   EXPECT(workspace_floats(p, plan) * 4 <= 128 << 20);
   if (tile.loop == MainLoop::kSimt) return;
   EXPECT(plan.stages >= 2 && plan.stages <= kMaxStages);
-  EXPECT(plan.stage_bytes >= (2 * tile.tokens + tile.columns * p.bits / 8) * kStageDepth &&
+  EXPECT(plan.stage_bytes >= (bytes_of_x(p.form()) * tile.tokens + tile.columns * p.bits / 8) * kStageDepth &&
          plan.stage_bytes % 1024 == 0);
-  EXPECT(plan.shared_bytes >= tile.fixed_bytes(*p.layout) + plan.stages * plan.stage_bytes);
+  EXPECT(plan.shared_bytes >= tile.fixed_bytes(*p.layout, p.form()) + plan.stages * plan.stage_bytes);
   // Otherwise a block would never let the next kernel start.
   EXPECT(plan.stages_before_trigger > 0);
-  EXPECT(!plan.cluster || plan.shared_bytes >= tile.fixed_bytes(*p.layout) + tile.inbox_bytes(plan.cluster));
+  EXPECT(!plan.cluster ||
+         plan.shared_bytes >= tile.fixed_bytes(*p.layout, p.form()) + tile.inbox_bytes(plan.cluster));
   EXPECT(plan.shared_bytes <= gpu.shared_bytes_per_block);
   EXPECT(plan.blocks_per_sm * plan.shared_bytes <= gpu.shared_bytes_per_sm);
 }
@@ -113,11 +119,20 @@ void check_choices(const Problem& p, const Device& gpu) {
     EXPECT(p.m <= 2 ? !is_blas : p.m < 128 || is_blas);
   if (p.k >= 4096 && p.n >= 4096 && !is_blas)
     EXPECT(3 * (chosen.whole_tiles + chosen.tiles * chosen.splits) >= gpu.sms);  // the GPU is not left idle
-  if (p.m == 1 && p.n >= 4096) EXPECT(chosen.tile().tokens <= 16);
+  if (p.m == 1 && p.n >= 4096) EXPECT(chosen.tile().tokens <= 16 || chosen.tile().is_elastic());
   for (const MainLoop loop : kFastestFirst) {
     if (obstacle(loop, p, gpu)) continue;
     for (const Plan& plan : candidate_plans(p, gpu, loop)) check_valid(plan, p, gpu);
   }
+}
+
+void check_fp8(Problem p, const Device& gpu) {
+  const bool gains = gains_from_fp8(p, gpu), can_run = !obstacle(MainLoop::kWgmma, p, gpu);
+  if (p.m <= 64 || !can_run) EXPECT(!gains);
+  if (can_run && p.m >= 1024 && p.k >= 4096 && p.n >= 4096 && p.group_size == 128) EXPECT(gains);
+  p.has_fp8_x = true;
+  if (!can_run) return;
+  for (const Plan& plan : candidate_plans(p, gpu, {})) check_valid(plan, p, gpu);
 }
 
 }  // namespace
@@ -140,6 +155,8 @@ int main() {
             check_choices({m, k, n, group_size, dtype, DType::kFloat16, layout, bits}, gpu);
             ++problems;
           }
+          for (const auto& [layout, bits] : {layouts[0], layouts[3], {&TiledFp8::kTraits, 8}})
+            check_fp8({m, k, n, group_size, dtype, DType::kFloat16, layout, bits}, gpu);
           for (const int experts : {1, 8, 512}) {
             check_choices({m, k, n, group_size, dtype, DType::kFloat16, &AwqGemm::kTraits, 4, false, experts},
                           gpu);

@@ -85,7 +85,7 @@ def wgmma_kernels(extension):
     if "sm_90a" not in architectures(extension):
         pytest.skip("not compiled for sm_90a")
     functions = cuobjdump(extension, "-sass", "-arch", "sm_90a").split("Function : ")
-    kernels = {text.split()[0]: text for text in functions if "HGMMA" in text}
+    kernels = {text.split()[0]: text for text in functions if "GMMA" in text}
     assert kernels
     return kernels
 
@@ -107,13 +107,19 @@ def test_consumers_ask_only_for_registers_that_the_launch_has(extension, wgmma_k
 def test_wgmmas_are_not_serialized(wgmma_kernels):
     """ptxas may silently drain after every wgmma; the source does so once a stage at most."""
     for name, text in wgmma_kernels.items():
-        assert 0 < 8 * text.count("DEPBAR.LE gsb0, 0x0") <= text.count("HGMMA"), name
+        drains = text.count("DEPBAR.LE gsb0, 0x0")
+        if "QGMMA" in text:  # FP8 drains for each group, which may have a single wgmma
+            assert re.search(r"QGMMA(?:(?!gsb0, 0x0).)*QGMMA", text, re.DOTALL), name
+        else:
+            assert 0 < 8 * drains <= text.count("HGMMA"), name
 
 
 def test_no_stage_is_released_while_a_load_from_it_is_under_way(wgmma_kernels):
     """The next copy could come first. A load before a wgmma is that one's operand, or from the next stage."""
     releases = 0
-    for name, text in wgmma_kernels.items():
+    # With float16 sums, a stage's scales are loaded during the stage before.
+    kernels = {name: text for name, text in wgmma_kernels.items() if ".F16.E4M3" not in text}
+    for name, text in kernels.items():
         loading, is_ending_a_stage = NO_SCOREBOARD, False
         for each in instructions(text):
             if each.awaits >> loading & 1:
@@ -122,11 +128,11 @@ def test_no_stage_is_released_while_a_load_from_it_is_under_way(wgmma_kernels):
                 loading = each.signals
             elif "gsb0" in each.text:
                 is_ending_a_stage = "DEPBAR.LE gsb0, 0x0" in each.text
-                loading = NO_SCOREBOARD if "HGMMA" in each.text else loading
+                loading = NO_SCOREBOARD if "GMMA" in each.text else loading
             elif "SYNCS.ARRIVE" in each.text and is_ending_a_stage:
                 assert loading == NO_SCOREBOARD, name
                 releases, is_ending_a_stage = releases + 1, False
-    assert releases >= len(wgmma_kernels)
+    assert releases >= len(kernels)
 
 
 def test_uses_only_pythons_stable_abi(extension):

@@ -4,18 +4,21 @@ import pytest
 import torch
 
 import kinds
-from calls import bits_of
+from calls import TINY, assert_rounded_once, bits_of
 from fp8_calls import (
     ALWAYS,
+    ERROR_OF_THE_SUMS,
     KINDS,
+    LAST_PLACE,
     LEAST_ERROR,
+    LOST_PLACES,
     MOST_ERROR,
-    TRUNCATION_OF_THE_NORM,
     WHERE_FASTER,
     Fp8Weights,
     assert_within_the_bound,
     exact_rows,
     has_fp8,
+    number_of,
     op_of,
     quantized,
     simulated,
@@ -177,14 +180,14 @@ def test_x_gets_the_oracles_codes(device, name, dtype):
 
 @each_dtype
 @each_kind
-@pytest.mark.parametrize(("k", "group_size"), [(576, 64), (4096, 128), (4096, 4096)])
+@pytest.mark.parametrize(("k", "group_size"), [(576, 64), (2048, 32), (4096, 128), (4096, 4096)])
 def test_gaussian_data(device, kind, dtypes, k, group_size):
     layer = kind(k, 96, group_size, device, dtypes[1])
     y = op_of(layer)(x := layer.normal(150, dtypes[0]))
     assert_within_the_bound(y, layer, x)
     errors = relative_error(y, simulated(layer, x)), relative_error(y, x.double() @ layer.dense)
     print("from the simulation {:.2e}, from the true product {:.2e}".format(*errors))
-    assert errors[0] < ERROR_LIMITS[x.dtype] + TRUNCATION_OF_THE_NORM
+    assert errors[0] < ERROR_LIMITS[x.dtype] + ERROR_OF_THE_SUMS[number_of(layer)]
     assert LEAST_ERROR < errors[1] < MOST_ERROR
 
 
@@ -198,6 +201,58 @@ def test_a_long_sum_of_one_sign_does_not_stall(device, kind):
         scales = torch.full((1, 32), 2.0**-8).half()
         layer = holding(kind, torch.full((k, 32), 9), scales, torch.full((1, 32), 8), device)
     x = torch.ones(3, k, dtype=FP16, device=device)
+    x[:, 0] = 7
+    for plan, y in on_every_plan(op_of(layer), x):
+        assert_same(y, layer.expected(x), plan)
+
+
+@each_dtype
+@pytest.mark.parametrize("name", ["gemm", "gptq"])
+@pytest.mark.parametrize("group_size", [32, 64, 128])
+def test_any_run_of_scales_leaves_the_largest_sums_in_range(device, name, dtypes, group_size):
+    """Every code is as far from its zero point, and every x as large, as can be. Each warp has one course."""
+    groups = torch.arange(2048 // group_size)[:, None]
+    courses = [
+        groups * 0,
+        -(groups % 6),
+        -groups % 6 - 5,
+        -(groups % 2) * 5,
+        -(groups // 3 % 2) * 2,
+        -(groups // 5 % 2) * 6,
+    ]
+    scales = (2.0 ** (torch.cat(courses, 1) - 8)).repeat(1, 3)
+    scales[:, 6:12] *= 1 - 2 * (groups % 2)
+    scales[:, 12:] *= groups % 3 > 0
+    scales = scales.repeat_interleave(32, 1).to(dtypes[1])
+    layer = holding(
+        KINDS[name], torch.full((2048, 576), 15), scales, torch.zeros(scales.shape).long(), device
+    )
+    x = torch.full((130, 2048), 7, dtype=dtypes[0], device=device)
+    for plan, y in on_every_plan(op_of(layer), x):
+        assert y.isfinite().all(), plan
+        slack = (LOST_PLACES["int4"] - 1024) * LAST_PLACE  # the products have too few bits to lose any
+        assert_rounded_once(y, x.double() @ layer.dense, slack * x.double() @ layer.dense.abs())
+
+
+@pytest.mark.parametrize(("dtype", "span"), [(FP16, (-24, 1)), (BF16, (-130, 112))], ids=["fp16", "bf16"])
+def test_a_group_keeps_its_bits_beside_any_other_scale(device, dtype, span):
+    """Each row of x meets one group, so the others add nothing."""
+    scales = (power_of_two(torch.randint(*span, (16, 64))) * (1 + torch.rand(16, 64))).to(dtype)
+    layer = holding(Layer, torch.randint(16, (1024, 64)), scales, torch.randint(16, (16, 64)), device)
+    x = layer.normal(160, dtype) * (layer.group_of_row == torch.arange(160, device=device)[:, None] % 16)
+    y, expected = op_of(layer)(x), simulated(layer, x)
+    codes, row_scales = quantized(x)
+    size = (codes * row_scales).abs().sum(1, keepdim=True) * scales.to(device)[
+        torch.arange(160) % 16
+    ].double()
+    assert_rounded_once(y, expected, LOST_PLACES["int4"] * LAST_PLACE * size + TINY)
+
+
+@pytest.mark.parametrize("growth", [2, 16])
+def test_scales_that_grow_steadily_erase_no_group(device, growth):
+    scales = (2.0**-14 * growth ** torch.arange(8.0))[:, None].expand(8, 32).half()
+    layer = holding(Layer, torch.full((1024, 32), 9), scales, torch.full((8, 32), 8), device)
+    x = torch.zeros(3, 1024, dtype=FP16, device=device)
     x[:, 0] = 7
     for plan, y in on_every_plan(op_of(layer), x):
         assert_same(y, layer.expected(x), plan)

@@ -16,6 +16,7 @@ from calls import (
     skewed_ids,
     uniform_ids,
 )
+from kernels_py._ops.grouped import awq_grouped_gemm
 from support import (
     BF16,
     DTYPES,
@@ -24,6 +25,7 @@ from support import (
     assert_same,
     each_dtype,
     each_route,
+    refused,
     relative_error,
 )
 
@@ -267,3 +269,16 @@ def test_no_slots_or_no_columns_give_an_empty_result(device, top, n):
 @pytest.mark.parametrize("hint", [1, 0, -3])
 def test_the_split_hint_changes_nothing(device, hint):
     Grouped(Experts(3, 128, 32, 64, device), uniform_ids(4, 2, 3)).verify(split_k_iters=hint)
+
+
+@pytest.mark.parametrize(
+    ("gate", "weighs", "message"),
+    [
+        (3, False, "gate: expected 0, 1 or 2, got 3"),
+        (1, True, "mul_weights: expected False, with a gate, got True"),
+    ],
+)
+def test_a_wrong_gate_is_refused(device, gate, weighs, message):
+    call = Grouped(Experts(3, 128, 32, 64, device), uniform_ids(4, 2, 3), mul_weights=weighs)
+    with refused(message):
+        awq_grouped_gemm(*list(call.arguments.values())[:-1], gate)

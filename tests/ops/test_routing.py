@@ -12,11 +12,14 @@ from calls import (
     UNWRITTEN,
     Align,
     TopK,
+    aligned,
     ids_with_counts,
     skewed_ids,
     uniform_ids,
 )
+from kernels_py._ops.routing import sort_slots, sum_slots
 from step_calls import SlotSum
+from support import assert_same
 
 each_id_dtype = pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
 
@@ -168,3 +171,24 @@ def test_align_any_routing(where, slots, experts, block_size):
 @pytest.mark.parametrize(("tokens", "top", "width"), [(1, 8, 2048), (33, 1, 77), (5, 11, 300)])
 def test_the_sum_of_a_tokens_slots(device, tokens, top, width, normalizes, has_residual):
     SlotSum(device, torch.float16, tokens, top, width, normalizes, has_residual).verify()
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(0, 3), (1, 128), (700, 5), (3000, 600)])
+def test_sorting_slots_writes_the_padding_too(device, tokens, experts):
+    ids = (skewed_ids(tokens, 2, experts + 1) - 1).to(device)
+    places, owners, count = sort_slots(ids, experts, 16)
+    expected = aligned(ids, experts, 16, torch.full_like(places, ids.numel()), owners)
+    used = int(expected[2])
+    assert_same([places[:used], owners, count], [expected[0][:used], *expected[1:]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_prompts_slots_add_up_as_each_tokens_do(device, dtype):
+    """Many tokens go by vectors."""
+    slots, residual = (torch.randn(*shape, 520, device=device).to(dtype) for shape in ([900, 5], [900]))
+    shares = torch.rand(900, 5, device=device)
+    few = (
+        sum_slots(*run[:2], True, run[2])
+        for run in zip(*(t.split(30) for t in (slots, shares, residual)), strict=True)
+    )
+    assert_same(sum_slots(slots, shares, True, residual), torch.cat(list(few)))

@@ -3,7 +3,10 @@ import torch
 
 from calls import EDGE_COUNTS, NAN, Experts, Grouped, ids_with_counts, skewed_ids, uniform_ids
 from kernels_py import force_main_loop
-from support import FP16, each_dtype, each_gpu_route, every_plan, poison_next_output, refused
+from kernels_py._ops.grouped import awq_grouped_gemm
+from kernels_py._runtime.plans import Override, overriding
+from matmul_calls import assert_gated
+from support import FP16, assert_same, each_dtype, each_gpu_route, every_plan, poison_next_output, refused
 
 pytestmark = pytest.mark.gpu
 
@@ -55,7 +58,10 @@ def test_every_tile_and_split(route, dtypes, shape):
             )
         ]
     assert {plan.splits for plan in plans} >= {1, 2, 3}
-    assert route.override.loop == "simt" or {plan.tokens for plan in plans} == {16, 64}
+    assert route.override.loop == "simt" or {plan.tokens for plan in plans} == {
+        16,
+        144 if route.override.loop == "wgmma" else 64,
+    }
 
 
 @each_gpu_route
@@ -92,6 +98,62 @@ def test_more_tiles_than_the_gpu_holds(route, draw, tokens, top, shape):
     with route.taken_by(experts, FP16):
         assert_every_plan_is_exact(Grouped(experts, ids), route.override)
         assert_every_plan_is_exact(Grouped(experts, ids, shared=False).scramble(0), route.override)
+
+
+@each_gpu_route
+@each_dtype
+@pytest.mark.parametrize("gate", [1, 2], ids=["silu", "gelu_tanh"])
+def test_every_plan_applies_the_gate(route, dtypes, gate):
+    experts = Experts(len(EDGE_COUNTS), 384, 288, 128, "cuda", dtypes[1])
+    ids = ids_with_counts(EDGE_COUNTS, 2)
+    ids[::7, 0] = -1
+    with route.taken_by(experts, dtypes[0]):
+        for some in ids[:9], ids:
+            call = Grouped(experts, some, dtypes[0], mul_weights=False)
+            exact = call.exact_gemm(**call.arguments)[0]
+            for plan in every_plan(experts, some.numel(), dtypes[0], route.override):
+                poison_next_output(some.numel(), experts.n // 2, "cuda", plan.partials)
+                y = awq_grouped_gemm(*list(call.arguments.values())[:-1], gate)
+                assert_gated(y.flatten(0, 1), exact, ["silu", "gelu_tanh"][gate - 1])
+
+
+def elastic_tiles(experts, slots, dtype):
+    problem = experts.problem(slots, dtype)
+    if problem.obstacles()["wgmma"]:
+        pytest.skip("needs a Hopper GPU and code compiled for 9.0a")
+    return overriding(Override(candidate=[plan.tokens for plan in problem.candidates()].index(144)))
+
+
+@each_dtype
+@pytest.mark.parametrize("group_size", [64, 128])
+def test_elastic_tiles_of_every_height(dtypes, group_size):
+    """Runs also end on either side of a search's 32 blocks, and of the longest that it follows."""
+    counts = [*range(9, 320, 16), 16 * 31, 16 * 32, 16 * 33, 16 * 288, 16 * 290 + 1, 1]
+    experts = Experts(len(counts), 640, 544, group_size, "cuda", dtypes[1])
+    ids = ids_with_counts(counts)
+    with elastic_tiles(experts, len(ids), dtypes[0]):
+        Grouped(experts, ids, dtypes[0]).verify()
+
+
+def test_each_replay_draws_its_tiles_anew():
+    """The counter's flag has the same stamp every time, and the number of tiles changes."""
+    experts = Experts(40, 256, 2080, 128, "cuda")
+    routings = (
+        uniform_ids(500, 2, 40),
+        torch.full((500, 2), -1),
+        skewed_ids(500, 2, 40),
+        torch.full((500, 2), 3),
+    )
+    first, *calls = (Grouped(experts, ids) for ids in (routings[0], *routings, *routings))
+    with elastic_tiles(experts, 1000, FP16):
+        first.verify()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            ys = [first.function(*first.arguments.values()) for _ in range(3)]
+    for call in calls:
+        for name in "x", "topk_weights", *call.ROUTING:
+            first[name].copy_(call[name])
+        graph.replay()
+        assert_same([y.flatten(0, 1) for y in ys], [call.exact_gemm(**call.arguments)[0].half()] * 3)
 
 
 @pytest.mark.parametrize("shape", [(576, 192, 64), (1000, 8, 1000), (768, 2048, 128)], ids=str)

@@ -110,6 +110,7 @@ def steps():
     for dtype in FP16, BF16:
         calls += [
             SlotSum("cpu", dtype, 3, 9, 77),
+            SlotSum("cpu", dtype, 301, 2, 520),
             DenseGemv("cpu", dtype, 9, 77),
             DenseGemv("cpu", dtype, 9, 2056, True),
         ]

@@ -1,15 +1,19 @@
 """Some layouts' kernels on small ragged problems; test_sanitizer.py runs this under compute-sanitizer."""
 
 import contextlib
+import itertools
 import sys
 
 import torch
 
-from calls import skewed_ids
+from calls import Experts, Grouped, skewed_ids, uniform_ids
+from fp8_calls import KINDS as FP8_KINDS
+from fp8_calls import exact_rows, has_fp8, op_of
+from kernels_py import force_solution
 from kernels_py._ops.matmul import awq_gemm
 from kinds import KINDS, TILED
 from matmul_calls import TiledExperts, TiledGrouped
-from support import BF16, DTYPES, FP16, dequantize, every_gpu_path, every_plan
+from support import BF16, DTYPES, FP16, GPU_PATHS, dequantize, every_gpu_path, every_plan
 
 # Kind, M, K, N, group size, and the splits to run. Every layout has a case that laps the ring of stages,
 # one that ends inside a stage, one with a ragged N, and one in which a block walks over several tiles.
@@ -86,7 +90,13 @@ def sweep(layout, streams=True):
                         assert torch.equal(matmul(x).cpu(), expected), (case, plan)
                         kernels.add(kernel)
                         calls += 1
-    print(f"{calls + sweep_fusion(layout, streams) + sweep_experts(layout)} matmuls matched")
+    more = (
+        sweep_fusion(layout, streams),
+        sweep_experts(layout),
+        sweep_tile_counter(layout, streams),
+        sweep_fp8(layout, streams),
+    )
+    print(f"{calls + sum(more)} matmuls matched")
 
 
 def sweep_fusion(layout, streams):
@@ -122,6 +132,39 @@ def sweep_experts(layout):
                 if (kernel := (*plan[:4], plan.partials > 1, dtype)) not in kernels:
                     assert torch.equal(call.function(*arguments).cpu().flatten(0, 1), expected), plan
                     kernels.add(kernel)
+    return len(kernels)
+
+
+def sweep_tile_counter(layout, streams):
+    """With more elastic tiles than the GPU has SMs. Blocks poll for the counter as they do under stream-K."""
+    if layout != "gemm" or not streams or not has_fp8("cuda"):
+        return 0
+    experts = Experts(500, 128, 32, 128, "cpu")
+    call = Grouped(experts, uniform_ids(700, 2, 500))
+    expected, experts.device = call.exact_gemm(**call.arguments)[0].half(), torch.device("cuda")
+    arguments = [each.cuda() if torch.is_tensor(each) else each for each in call.arguments.values()]
+    for plan in every_plan(experts, 1400, FP16, GPU_PATHS["wgmma"]):
+        assert torch.equal(call.function(*arguments).cpu().flatten(0, 1), expected), plan
+    return 1
+
+
+def sweep_fp8(layout, streams):
+    """One case laps the ring, one is ragged, and the last has a row that shared memory does not hold."""
+    kinds = [kind for kind in FP8_KINDS.values() if kind.layout == layout] if has_fp8("cuda") else []
+    cases, kernels = [(141, 1152, 160, 128), (9, 192, 32, 32), (2, 60160, 32, 128)], set()
+    for kind, (m, k, n, group_size), (dtype, scale_dtype) in itertools.product(kinds, cases, DTYPES.values()):
+        layer = kind(k, n, group_size, "cpu", scale_dtype, exact=True)
+        x = exact_rows(layer, m, dtype)
+        expected, x = layer.expected(x), x.cuda()
+        layer.move_packed("cuda")
+        multiply = op_of(layer)
+        for index, plan in enumerate(layer.problem(m, dtype)._replace(has_fp8_x=True).candidates()):
+            way = (*plan[:4], plan.cluster > 1, plan.partials > 1, plan.streaming_blocks > 0)
+            kernel = kind, k, dtype, scale_dtype, () if k > 2**15 else way if dtype == FP16 else way[:4]
+            if kernel not in kernels and (streams or not plan.streaming_blocks):
+                with force_solution(index):
+                    assert torch.equal(multiply(x).cpu(), expected), (k, plan)
+                kernels.add(kernel)
     return len(kernels)
 
 

@@ -77,10 +77,8 @@ class FusedMoe(_Branch):
         rows = x.flatten(0, -2)
         shares = rows.new_empty(len(rows), form.top, dtype=torch.float32)
         chosen, unused = (torch.empty_like(shares, dtype=torch.int32) for _ in range(2))
-        # First, since it ends a run of overlapping kernels.
-        routings = self._experts[0].blank_routings(chosen)
         topk_softmax(_dense(rows, self._router[0], True), shares, chosen, unused)
-        slots = self._experts[0].of_slots(rows, chosen, shares, routings)
+        slots = self._experts[0].of_slots(rows, chosen, shares)
         flat = None if residual is None else residual.flatten(0, -2)
         return sum_slots(slots, shares, form.normalizes, flat).view(x.shape)
 

@@ -21,8 +21,7 @@ from kernels_py._hf.survey.stacking import DOWN, roles_of
 from kernels_py._hf.survey.survey import DenseProjection, name_among_experts
 from kernels_py._nn.collectives import ProcessGroup
 from kernels_py._nn.experts import gate_and_factor
-from kernels_py._ops.grouped import BLOCK_SIZE
-from kernels_py._ops.routing import MAX_EXPERTS, blank_routing, sum_slots
+from kernels_py._ops.routing import MAX_EXPERTS, sum_slots
 
 
 class _DenseProjections(nn.Module):
@@ -209,30 +208,23 @@ class PackedExperts(PackedModule):
         if len(self._loners) == self.num_experts or needs_gradient(x, shares, *dense):
             y = self._in_turns(range(self.num_experts), x, chosen, shares)
         elif len(self._loners) > chosen.shape[1]:  # to give each every token would more than double the work
-            slots = self._of_teams(x, chosen, shares, self.blank_routings(chosen))
+            slots = self._of_teams(x, chosen, shares)
             y = sum_slots(slots, shares, False, self._in_turns(self._loners, x, chosen, shares))
         else:
-            y = sum_slots(self.of_slots(x, chosen, shares, self.blank_routings(chosen)), shares, False, None)
+            y = sum_slots(self.of_slots(x, chosen, shares), shares, False, None)
         return (self._process_group.add_up(y) if self._process_group else y).to(hidden_states.dtype)
 
-    def blank_routings(self, chosen: Tensor) -> list[list[Tensor]]:
-        """For `of_slots`. They depend only on the shape of `chosen`."""
-        return [blank_routing(chosen, len(team.members), BLOCK_SIZE) for team in self.teams]
-
-    def of_slots(self, x: Tensor, chosen: Tensor, shares: Tensor, routings: Sequence[list[Tensor]]) -> Tensor:
+    def of_slots(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """[T, k, N], not yet weighted. A loner takes every token, so that the host need not know its own."""
-        slots = self._of_teams(x, chosen, shares, routings)
+        slots = self._of_teams(x, chosen, shares)
         for expert in self._loners:
             slots = self._one(expert, x).unsqueeze(1).where((chosen == expert).unsqueeze(2), slots)
         return slots
 
-    def _of_teams(
-        self, x: Tensor, chosen: Tensor, shares: Tensor, routings: Sequence[list[Tensor]]
-    ) -> Tensor:
+    def _of_teams(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         gate = self._gate.number_for(self._modules.get("act_fn"), x) if self._gate else 0
         parts: Iterable[Tensor] = (
-            team.of_slots(x, chosen, shares, routing, gate, self._activated)
-            for team, routing in zip(self.teams, routings, strict=True)
+            team.of_slots(x, chosen, shares, gate, self._activated) for team in self.teams
         )
         return functools.reduce(torch.add, parts)  # exactly, since all but one are zero in each slot
 

@@ -117,20 +117,12 @@ class Team(nn.Module):
                 overwrite(part_of(held, slice(place, place + 1)), new)
         self._fits = (*self._fits[:place], tuple(fit for _, fit in projections), *self._fits[place + 1 :])
 
-    def of_slots(
-        self,
-        x: Tensor,
-        chosen: Tensor,
-        shares: Tensor,
-        routing: Sequence[Tensor],
-        gate: int,
-        activate: Activate,
-    ) -> Tensor:
+    def of_slots(self, x: Tensor, chosen: Tensor, shares: Tensor, gate: int, activate: Activate) -> Tensor:
         """[T, k, N], with zeros in the slots of other teams' experts."""
         if (places := self._buffers["places"]) is not None:
             chosen = places[chosen.clamp(-1, self._total)]
         stacks = [stack.read_for(x) for stack in self.stacks]
-        return through_experts(stacks, x, chosen, shares, routing, gate, activate)
+        return through_experts(stacks, x, chosen, shares, gate, activate)
 
     def of_rows(self, expert: int, x: Tensor, activate: Activate) -> Tensor:
         """One expert's result, with a gradient for x."""

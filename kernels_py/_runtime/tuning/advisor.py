@@ -106,11 +106,13 @@ def _advise(
     bits: int,
     experts: int,
     shared_weights: int,
+    x_is_fp8: int,
 ) -> int:
     dtype, scale_dtype = (torch.bfloat16 if flag else torch.float16 for flag in (x_is_bf16, scales_are_bf16))
     device = torch.device("cuda", device_index)
-    problem = Problem(device, m, k, n, group_size, dtype, scale_dtype, layout, bits, experts, shared_weights)
+    kind = layout, bits, experts, shared_weights, bool(x_is_fp8)
+    problem = Problem(device, m, k, n, group_size, dtype, scale_dtype, *kind)
     if (heard := getattr(_thread, "heard", None)) is not None:
         heard.append(problem)
         return PLANNERS_CHOICE
-    return _advisor.choose(problem)
+    return PLANNERS_CHOICE if x_is_fp8 else _advisor.choose(problem)  # the table's rows are for 16-bit x

@@ -14,6 +14,7 @@ from kernels_py._tools.harness.samples import Weights
 
 LAYERS = ((576, 96, 64), (1024, 288, 128))  # K, N and the group size
 ROWS = (1, 200)
+SPACING = 103  # between a row's values, so that float16 holds every sum
 
 
 def cases(device: torch.device) -> Iterator[Case]:
@@ -23,7 +24,8 @@ def cases(device: torch.device) -> Iterator[Case]:
     ):
         sample = kind(Weights(k, n, group_size, torch.device("cpu"), exact=True), scale_dtype)
         matmul = fp8.bind(sample, FP8_ALWAYS, *(tensor.to(device) for tensor in sample.tensors))
-        integers = sample.weights.draw(7, max(ROWS), k).double() - 3
+        is_used = (torch.arange(k) - torch.arange(max(ROWS))[:, None]) % SPACING == 0
+        integers = (2 * sample.weights.draw(2, max(ROWS), k).double() - 1) * is_used
         integers[:, 0] = 7
         expected = (integers @ sample.dense.double()).to(dtype)
         x = integers.where(integers == 7, integers * (1 + 2**-6))  # 16 bits would keep the difference
