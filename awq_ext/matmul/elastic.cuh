@@ -26,10 +26,10 @@ AWQ_DEVICE void multiply_tile(const Matmul<typename Tallest::Layout>& matmul,
                                                            lane);
       };
       Multiplier<C, kGroups, 0> multiplier(matmul, shared, warp, lane_index(), entry);
-      multiplier.start({0, matmul.plan.depth}, route.column);
+      multiplier.start(0, route.column);
       if constexpr (kHasColumnScales<C>) ptx::prefetch_to_l2(column_scales(C{}, lane_index()));
       Accumulators<C> accumulators;
-      multiplier.add_to(accumulators);
+      multiplier.add_to(accumulators, {0, matmul.plan.depth});
       entry = multiplier.position();
       // Or the epilogue's addresses would be worked out before the loop, and spill.
       const int lane = kept(lane_index(), lane_index()) & 31;

@@ -18,7 +18,8 @@ class Fp8ByFp8 : public RingReader<C> {
   using Ring::Ring;
   static constexpr float kAccumulatorFactor = 1;
 
-  AWQ_DEVICE void add_to(Accumulators<C>& accumulators) {
+  AWQ_DEVICE void add_to(Accumulators<C>& accumulators, StageRange range) {
+    range_ = range;
     Ring::with_run_length([&](auto chunks) AWQ_INLINE { multiply<decltype(chunks)::value>(accumulators); });
   }
 

@@ -35,8 +35,8 @@ class Fp8Multiplier : public Fp8Loop<C, kFirstOperand> {
     }
   }
 
-  AWQ_DEVICE void add_to(Accumulators<C>& accumulators) {
-    Loop::add_to(accumulators);
+  AWQ_DEVICE void add_to(Accumulators<C>& accumulators, StageRange range) {
+    Loop::add_to(accumulators, range);
     if constexpr (C::kFolded) unfold(accumulators);
     ptx::wait_for_all_copies();
     __syncwarp();

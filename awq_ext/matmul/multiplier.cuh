@@ -55,7 +55,8 @@ class Multiplier : public RingReader<C> {
  public:
   using Ring::Ring;
 
-  AWQ_DEVICE void add_to(Accumulators<C>& accumulators) {
+  AWQ_DEVICE void add_to(Accumulators<C>& accumulators, StageRange range) {
+    range_ = range;
     if (kGroups == Groups::kOne || (kGroups == Groups::kEither && groups_per_stage(matmul_.problem) == 1)) {
       multiply<true>(accumulators);
     } else {

@@ -24,7 +24,8 @@ class NibblesByFp8 : public RingReader<C> {
   // What the accumulators still lack. With all of the decoder's factor, a token's scale could overflow.
   static constexpr float kAccumulatorFactor = Decoder::kFactor / 2;
 
-  AWQ_DEVICE void add_to(Accumulators<C>& accumulators) {
+  AWQ_DEVICE void add_to(Accumulators<C>& accumulators, StageRange range) {
+    range_ = range;
     Ring::with_run_length([&](auto chunks) AWQ_INLINE { multiply<decltype(chunks)::value>(accumulators); });
   }
 

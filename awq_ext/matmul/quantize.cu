@@ -101,13 +101,16 @@ template <class T>
 void launch_for(const TokenQuantization& q, const Device& device, Stream stream) {
   const int64_t row_bytes = round_up<int64_t>(q.gather.k, 8) * 2;
   // Few rows wait for their latency. With many, more of them in flight keep the memory busier.
-  const int columns_each = q.gather.m <= 4 * device.sms ? kHalfChunk : 2 * kHalfChunk;
+  const int rows_per_sm = ceil_div(q.gather.m, device.sms), are_few = rows_per_sm <= 4;
+  const int columns_each = are_few ? kHalfChunk : 2 * kHalfChunk;
   LaunchShape shape{dim3(q.gather.m),
                     std::min(kMostThreads, round_up(ceil_div(q.gather.width, columns_each), 32))};
   shape.uses_pdl = device.has_dependent_launch;
   if (row_bytes > device.shared_bytes_each(2))
     return launch<quantize_tokens_kernel<T, false>>(shape, device, stream, q);
-  shape.shared_bytes = int(row_bytes);
+  // Under PDL they would also pile up on the few idle SMs, if more fitted.
+  shape.shared_bytes =
+      std::max(int(row_bytes), are_few ? device.shared_bytes_each(rows_per_sm + 1) + 1024 : 0);
   launch<quantize_tokens_kernel<T, true>>(shape, device, stream, q);
 }
 

@@ -22,10 +22,9 @@ class RingReader {
         cursor_(shared.cursor(warp, lane)),
         entry_(entry) {}
 
-  // The next stages in the ring are these, of a tile that starts at `column`.
-  AWQ_DEVICE void start(StageRange range, int column) {
-    range_ = range;
-    cursor_.start(matmul_.weights, column, groups_.first(range.begin));
+  // Of a tile that starts at `column`.
+  AWQ_DEVICE void start(int stage, int column) {
+    cursor_.start(matmul_.weights, column, groups_.first(stage));
   }
 
   AWQ_DEVICE RingPosition position() const { return entry_; }
@@ -45,9 +44,8 @@ class RingReader {
   template <class Use>
   AWQ_DEVICE void with_run_length(Use use) const {
     const int chunks = chunks_per_run(matmul_.problem);
-    chunks == kChunksPerStage ? use(Constant<kChunksPerStage>{})
-    : chunks == 2             ? use(Constant<2>{})
-                              : use(Constant<1>{});
+    // In this order the usual one comes first in the code, where it is fetched sooner.
+    chunks == 1 ? use(Constant<1>{}) : chunks == 2 ? use(Constant<2>{}) : use(Constant<kChunksPerStage>{});
   }
 
   AWQ_DEVICE bool is_releasing_lane() const { return kReleasingLanes<C> == 32 || lane_ == 0; }

@@ -17,7 +17,7 @@ template <class Scale>
 class SumUnits {
  public:
   AWQ_DEVICE SumUnits(const FragmentPairs& first, int fragment)
-      : own_bytes_(kept(0x1010 + 0x2222 * fragment, lane_index())), present_(own_of(first)) {}
+      : own_bytes_(0x1010 + 0x2222 * fragment), present_(own_of(first)) {}
 
   // Decides on the next group, and needs none of the sums. At most kRows are added for each.
   template <int kRows>

@@ -38,9 +38,8 @@ struct Tile {
   constexpr bool is_paired() const { return kind == kPaired; }
   constexpr bool is_folded() const { return kind == kFolded; }
   constexpr bool is_elastic() const { return kind == kElastic; }
-  constexpr int warps() const {
-    return columns / kWarpColumns * (is_paired() || is_folded() ? 2 : 1);
-  }  // that multiply
+  // That multiply.
+  constexpr int warps() const { return columns / kWarpColumns * (is_paired() || is_folded() ? 2 : 1); }
 
   // A decoder that crowds the tall mma tiles does without the tallest, and has a block less of the next.
   constexpr bool is_short_of_registers(const LayoutTraits& layout) const {

@@ -44,7 +44,7 @@ class Consumer {
     start(itinerary.first());
     for (bool goes_on = true; goes_on;) {
       Accumulators<C> accumulators;
-      multiplier_.add_to(accumulators);
+      multiplier_.add_to(accumulators, segment_.range);
       if constexpr (kHasColumnScales<C>) accumulators.template scale_columns<kFirstOperand>(column_scales());
       const Segment done = segment_;
       if (Segment next = done; (goes_on = itinerary.advance(next))) start(next);
@@ -75,7 +75,7 @@ class Consumer {
 
   AWQ_DEVICE void start(const Segment& segment) {
     segment_ = segment;
-    multiplier_.start(segment.range, place(segment.tile).column);
+    multiplier_.start(segment.range.begin, place(segment.tile).column);
     if constexpr (C::kHasFp8X) multiplier_.fetch_token_scales(place(segment.tile));
     if constexpr (kHasColumnScales<C>) ptx::prefetch_to_l2(column_scales());
   }

@@ -23,7 +23,7 @@ constexpr double kFp8FoldedStage = 0.78;
 constexpr double kFp8PerFurtherGroup = 0.14;
 constexpr double kUnfolding = 2.0;  // for each tile
 constexpr double kFp8Softness = 4;
-constexpr double kQuantizing = 0.5;  // besides its bytes
+constexpr double kQuantizing = 2.0;  // besides its bytes
 // Of an elastic tile.
 constexpr double kElasticStage = 0.36, kElasticStagePerToken = 0.009;
 constexpr double kElasticEnd = 0.2, kElasticEndPerToken = 0.02;

@@ -22,11 +22,12 @@ __global__ __launch_bounds__(kItemsPerBlock) void sum_slots_kernel(const SlotSum
     const float share = s.shares[token * s.top + slot];
     const Columns values = Columns::load(slots + int64_t{slot} * s.width);
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) sums[i] += share * values[i];
+    for (int i = 0; i < kWidth; ++i) sums[i] = fmaf(share, values[i], sums[i]);
     total += share;
   }
+  const float factor = s.normalizes ? __fdividef(1, total) : 1;
   Columns::rounding([&](int i) {
-    return residual[i] + (s.normalizes ? __fdividef(sums[i], total) : sums[i]);
+    return fmaf(sums[i], factor, residual[i]);
   }).store(static_cast<T*>(s.out) + index);
 }
 

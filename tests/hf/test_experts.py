@@ -296,7 +296,7 @@ def test_other_weights_load_in_place(pair_of, tmp_path, device, case):
     model.load_state_dict(state)
     inputs = inputs_for(torch.rand(37, EXPERTS).topk(TOP).indices, device, model.dtype)
     assert_is_dense(experts(*inputs), experts_of(other.twin()), *inputs)
-    assert_same_tensors(model.state_dict(), state)
+    assert_same_tensors({key: tensor.cpu() for key, tensor in model.state_dict().items()}, state)
     if case != "uneven groups":  # whose padding may no longer fit
         assert [tensor.data_ptr() for tensor in experts.teams.buffers()] == addresses
 

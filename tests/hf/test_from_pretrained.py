@@ -21,7 +21,7 @@ from checkpoints import (
     write_tensors,
 )
 from kernels_py import load_model
-from support import assert_same
+from support import BF16, FP16, assert_same
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,14 @@ def test_plain_from_pretrained_after_opting_in(tmp_path, device, kind, name):
     assert not any(report.values())
     assert_same(logits_of(model), logits_of(load_model(pair.packed, device=device)))
     assert_saves_what_it_read(model, pair)
+
+
+@pytest.mark.usefixtures("patched")
+@pytest.mark.parametrize("load", [load_model, transformers.AutoModelForCausalLM.from_pretrained])
+def test_a_renamed_tensor_takes_the_dtype_that_was_asked_for(tmp_path, load):
+    """transformers renames Mixtral's router."""
+    model = load(make_pair(tmp_path, "compressed", "mixtral", dtype=BF16).packed, dtype=FP16)
+    assert {parameter.dtype for parameter in model.parameters()} == {FP16}
 
 
 @pytest.mark.usefixtures("patched")

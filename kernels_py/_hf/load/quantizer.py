@@ -18,7 +18,7 @@ from kernels_py._checkpoints.scheme import find_scheme, read_scheme
 from kernels_py._checkpoints.settings import UnsupportedError
 from kernels_py._checkpoints.shards import Shards
 from kernels_py._hf.decode import attention, generate
-from kernels_py._hf.load import assembly, sharding
+from kernels_py._hf.load import assembly, dense_dtypes, sharding
 from kernels_py._hf.load.adapters import has_adapter
 from kernels_py._hf.load.saving import save_pretrained
 from kernels_py._hf.load.unloaded import UnloadedTensors
@@ -109,6 +109,7 @@ class PackedQuantizer(HfQuantizer):
         self._pending, self._is_split = request, request.process_group is not None
         self.validate_environment(device_map={"": request.device} if request.device else kwargs["device_map"])
         assembly.prepare(model, request.found, self._dtype, request.process_group, request.fp8_paths)
+        self._dense_dtypes = dense_dtypes.record(model)
 
     def _checkpoint_of(self, files: list[str] | None) -> Checkpoint:
         if not files:
@@ -156,6 +157,7 @@ class PackedQuantizer(HfQuantizer):
         assert self._pending is not None
         checkpoint, found, device, process_group, _ = self._pending
         self._pending = self.quantization_config.request = None
+        dense_dtypes.restore(model, self._dense_dtypes, self._dtype)
         if device:
             model.to(device)
         assembly.fill(model, found, checkpoint.shards, self._dtype)
