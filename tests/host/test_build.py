@@ -149,10 +149,14 @@ def test_no_kernel_includes_the_planner_and_the_engine_names_no_layout():
 @pytest.mark.parametrize(
     ("targets", "has_all_tiles", "expected"),
     [
-        (["sm_90a"], False, {"sm_90a": "mma simt wgmma"}),
+        (["sm_90a"], False, {"sm_90a": "mma simt wgmma wgmma_fp8"}),
         (["sm_90a"], True, {"sm_90a": "mma mma_older simt wgmma"}),
         (["sm_80"], False, {"sm_80": "mma mma_older simt"}),
-        (["sm_80", "sm_90a"], False, {"sm_80": "mma_older", "sm_80+sm_90a": "mma simt", "sm_90a": "wgmma"}),
+        (
+            ["sm_80", "sm_90a"],
+            False,
+            {"sm_80": "mma_older", "sm_80+sm_90a": "mma simt", "sm_90a": "wgmma wgmma_fp8"},
+        ),
         (["gfx942"], True, {"gfx942": "simt"}),
     ],
 )
