@@ -62,13 +62,15 @@ class Fp8Multiplier : public Fp8Loop<C, kFirstOperand> {
     static_assert(sizeof(float4[C::kWarps][kVectors][32]) == kFoldBytes);
     auto* places = reinterpret_cast<float4(*)[kVectors][32]>(shared_.template fixed<uint32_t>() +
                                                              C::kWarps * C::kTokens);
+    // FP8 x needs no interleaving, so these are free. synccheck refuses a hardware barrier in two places.
+    ptx::Barrier& traded = shared_.barriers.landed[warp_ % C::kWarpsAcross];
 #pragma unroll
     for (int round = 0; round < 2; ++round) {
       const int to = warp_ ^ round * C::kWarpsAcross;
 #pragma unroll
       for (int i = 0; i < kVectors; ++i)
         places[to][i][lane_] = accumulators.of_block(kTraded, round * kVectors + i);
-      ptx::meet_at(1 + warp_ % C::kWarpsAcross, 64);
+      traded.arrive(), traded.wait(round);
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
         const float4 v = places[to ^ C::kWarpsAcross][i][lane_];

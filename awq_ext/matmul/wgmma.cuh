@@ -114,6 +114,9 @@ __global__ __maxnreg__(Registers<C>::kAtLaunch) void wgmma_kernel(
       shared.barriers.drained[i].init(C::kWarps * kReleasingLanes<C>);
     }
     Epilogue<C>::init_barrier(shared.barriers);
+    if constexpr (C::kFolded) {
+      for (int i = 0; i < C::kWarpsAcross; ++i) shared.barriers.landed[i].init(64);  // see unfold
+    }
     ptx::publish_barriers();
   }
   if constexpr (C::kRouted) {

@@ -150,7 +150,7 @@ def test_no_kernel_includes_the_planner_and_the_engine_names_no_layout():
     ("targets", "has_all_tiles", "expected"),
     [
         (["sm_90a"], False, {"sm_90a": "mma simt wgmma wgmma_fp8"}),
-        (["sm_90a"], True, {"sm_90a": "mma mma_older simt wgmma"}),
+        (["sm_90a"], True, {"sm_90a": "mma mma_older simt wgmma wgmma_fp8"}),
         (["sm_80"], False, {"sm_80": "mma mma_older simt"}),
         (
             ["sm_80", "sm_90a"],

@@ -109,7 +109,8 @@ def test_other_activations_stay_with_vllm(runs, name):
 @pytest.mark.parametrize("engine", each_vllm(ON_A_GPU, marks=[pytest.mark.gpu]))
 def test_the_engine_runs_a_long_prompt_in_fp8(engine, tmp_path):
     skip_without_fp8("cuda")
-    shape = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
+    # So large that each of the four layers gains from FP8.
+    shape = {"hidden_size": 4096, "intermediate_size": 4096, "num_attention_heads": 32}
     pair = w4a8(tmp_path, num_hidden_layers=1, **shape)
     options = {"max_num_batched_tokens": 2048, "max_model_len": 2048, "dtype": "bfloat16"}
     prompt = some_tokens(batch=1, length=2000)

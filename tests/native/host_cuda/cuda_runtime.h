@@ -84,6 +84,7 @@ template <class A, class B>
 auto min(A a, B b) {
   return std::min<std::common_type_t<A, B>>(a, b);
 }
+inline int max(int a, int b) { return std::max(a, b); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
