@@ -21,6 +21,8 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    # These take longest, and would otherwise keep one worker busy after the others have finished.
+    items.sort(key=lambda item: item.path.parent.name != "serving")
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=NO_GPU_REASON))
