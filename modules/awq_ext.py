@@ -1,4 +1,16 @@
-"""4-bit matmuls on the AWQ GEMM and GEMV layouts, and the small layers around them (docs/api.md)."""
+"""4-bit matmuls on the AWQ GEMM and GEMV layouts, and the small layers around them (docs/reference/api.md).
+
+Arguments are positional, and tensors may be on any device. A matmul has the dtype of x, which is float16 with
+float16 scales, or bfloat16 with float16 or bfloat16 scales. docs/reference/format.md defines the layouts.
+
+The norm, the rotary embedding and the activation write into their arguments. The floating-point tensors of
+one call are all float16, all bfloat16 or all float32, and the arithmetic is fp32, rounded once. On CUDA they
+work through a copy if a tensor's last axis is strided, if its leading axes have no common stride, or if an
+input lies within an output's span. The norm in place needs no copy.
+
+In an MoE, each of T tokens goes to k of E experts. A slot is one such choice, numbered t * k + j, and there
+are S = T * k of them.
+"""
 
 import torch
 
@@ -29,7 +41,7 @@ __all__ = [
 def gemm_forward_cuda(
     x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, split_k_iters: int, /
 ) -> torch.Tensor:
-    """x [M, K] @ W [K, N] in x's dtype, on any device. `split_k_iters` is ignored."""
+    """Returns x [M, K] @ W [K, N] on the GEMM layout. `split_k_iters` is ignored."""
     return _gemm(x, qweight, scales, qzeros)
 
 
@@ -43,9 +55,10 @@ def dequantize_weights_cuda(
     dbg: bool,
     /,
 ) -> torch.Tensor:
-    """W [K, N] in the scales' dtype, on any device. The last four arguments are ignored.
+    """Returns the GEMM layout's W [K, N] in the scales' dtype: the exact product, rounded once.
 
-    With a leading axis of E experts the result is [E, K, N], but [K, N] when E is 1.
+    With a leading axis of E experts the result is [E, K, N], but [K, N] when E is 1. The last four arguments
+    are ignored.
     """
     dense = _dequantize(qweight, scales, qzeros)
     return dense.squeeze(0) if dense.dim() == 3 else dense
@@ -54,7 +67,7 @@ def dequantize_weights_cuda(
 def gemv_forward_cuda(
     x: torch.Tensor, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor, group_size: int, /
 ) -> torch.Tensor:
-    """x [M, K] @ W [K, N] on the GEMV layout, for any M."""
+    """Returns x [M, K] @ W [K, N] on the GEMV layout, for any M. `group_size` divides K, and is never -1."""
     return _gemv(x, qweight, scales, qzeros, group_size)
 
 
@@ -72,7 +85,10 @@ def gemmv2_forward_cuda(
 
 
 def layernorm_forward_cuda(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, eps: float, /) -> None:
-    """RMSNorm over the last axis, into `out`. float16 results saturate at +-64512."""
+    """RMSNorm, despite its name: out = x * rsqrt(mean(x^2) + eps) * weight, with the mean over the last axis.
+
+    x and `out` are [..., C], and `weight` is [C]. float16 results saturate at +-64512, and NaN stays NaN.
+    """
     _rms_norm(x, weight, eps, out)
 
 
@@ -84,12 +100,23 @@ def rotary_embedding_neox(
     cos_sin_cache: torch.Tensor,
     /,
 ) -> None:
-    """Rotates `query` and `key` in place. A position past the table raises, or on a GPU gives NaN."""
+    """Rotates every head of `query` and `key` in place.
+
+    - `positions` is int64 of any shape, with an element for each of T tokens.
+    - `query` and `key` have leading axes that multiply to T, and then [H, head_size] or [H * head_size]. They
+      may differ in H and may be slices of one projection, but must share no element.
+    - `cos_sin_cache` is [P, R]: for each position, R/2 cosines and then R/2 sines. R is even and at most
+      `head_size`.
+
+    For i < R/2, the pair (a, b) of elements i and i + R/2 becomes (a * cos - b * sin, b * cos + a * sin).
+    Elements from R on are left alone. A position outside 0..P-1 raises on the CPU. On a GPU, where that would
+    need a sync, its token's rotated elements become NaN.
+    """
     _rotary_neox(positions, query, key, head_size, cos_sin_cache)
 
 
 def silu_and_mul(out: torch.Tensor, x: torch.Tensor, /) -> None:
-    """out [..., d] = silu(x[..., :d]) * x[..., d:]."""
+    """Writes silu(x[..., :d]) * x[..., d:] to out [..., d], for x [..., 2d]. The output comes first."""
     _silu_and_mul(x, out)
 
 
@@ -100,7 +127,16 @@ def topk_softmax(
     gating_output: torch.Tensor,
     /,
 ) -> None:
-    """Fills the first three, each [T, k], with every token's best experts. Weights are not renormalized."""
+    """Chooses each token's k best experts from the float32 logits `gating_output` [T, E], with k <= E.
+
+    It fills the first three arguments, which are [T, k]:
+
+    - `topk_weights`, float32, gets the chosen experts' shares of a softmax over all E, not renormalized. They
+      are NaN if the row has NaN or +inf, or is all -inf.
+    - `topk_ids`, int32, gets the experts by falling logit. Ties go to the lower expert, and NaN comes first.
+      A row's ids are always distinct and in range.
+    - `token_expert_indices`, int32, gets j * T + t at [t, j].
+    """
     _topk_softmax(gating_output, topk_weights, topk_ids, token_expert_indices)
 
 
@@ -113,9 +149,22 @@ def moe_alig_block_size(
     num_tokens_post_pad: torch.Tensor,
     /,
 ) -> None:
-    """Sorts the flat indices of `topk_ids` into blocks that each belong to one expert.
+    """Sorts the S slots of `topk_ids` into blocks of `block_size` positions, each for one expert.
 
-    Padding is not written: fill `sorted_token_ids` with `topk_ids.numel()` first.
+    `topk_ids` is int32 or int64 of any shape, and `num_experts` (E) is 1 to 4096. A slot whose id is outside
+    0..E-1 gets no position. No routing needs more than B blocks:
+
+        B = min(S, (S + E * (block_size - 1)) // block_size)
+
+    It fills the last three arguments, which are 1-D int32:
+
+    - `sorted_token_ids`, at least B * block_size long, gets each expert's slots in ascending order, from the
+      start of a new block. An expert without slots has no block.
+    - `expert_ids`, at least B long, gets each block's expert.
+    - `num_tokens_post_pad`, of length 1, gets the number of blocks used, times `block_size`.
+
+    Padding and unused tails are not written. Fill `sorted_token_ids` with S before each call, so that padding
+    names no slot.
     """
     _moe_align(topk_ids, num_experts, block_size, sorted_token_ids, expert_ids, num_tokens_post_pad)
 
@@ -133,9 +182,21 @@ def grouped_gemm_forward(
     split_k_iters: int,
     /,
 ) -> torch.Tensor:
-    """Each row of x [T, 1 or k, K] times its expert's W, as [T, k, N]. `split_k_iters` is ignored.
+    """Returns each slot's row of x times its expert's W, as [T, k, N]. `split_k_iters` is ignored.
 
-    The routing comes from `moe_alig_block_size` with a block size of 16.
+    - x is [T, 1, K], shared by a token's experts, or [T, k, K], with a row for each slot.
+    - `qweight`, `scales` and `qzeros` are in the GEMM layout, with a leading axis of E. The values of an
+      expert without slots do not matter.
+    - `topk_weights` is float32 [T, k]. With `mul_weights`, each multiplies its slot's fp32 accumulators
+      before they are rounded.
+    - The three routing tensors come from `moe_alig_block_size`, with a `block_size` of 16.
+
+    No routing causes an access out of bounds. A position is ignored if it lies at or past the count, the end
+    of either tensor or 16 * B (see `moe_alig_block_size`), or if its slot or its block's expert is out of
+    range. A slot that no remaining position names gets zeros. One that is named twice gets an unspecified mix
+    of its experts' results, which may differ between calls.
+
+    Off CUDA the routing is read on the host, to skip the experts without slots.
     """
     routing = sorted_token_ids, expert_ids, num_tokens_post_padded
     return _grouped_gemm(x, qweight, scales, qzeros, topk_weights, *routing, mul_weights)

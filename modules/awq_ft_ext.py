@@ -1,4 +1,4 @@
-"""Decode attention over a FasterTransformer cache (docs/attention.md)."""
+"""Decode attention over a FasterTransformer cache (docs/reference/attention.md)."""
 
 import torch
 
@@ -20,10 +20,26 @@ def single_query_attention(
     rotary_base: float = 10000.0,
     neox_rotary_style: bool = True,
 ) -> torch.Tensor:
-    """Rotates q [B, H, D] and k [B, Hkv, D], stores k and v in the caches, and attends over them.
+    """Rotates q and k, stores k and v in the caches, and returns q's attention over them as [B, H, D].
 
-    Sample b has `length_per_sample_[b]` earlier tokens, or else `timestep`. The caches are rings. A negative
-    length yields zeros and stores nothing.
+    - q is [B, H, D], and k and v are [B, Hkv, D], with any strides. They are float16, bfloat16 or float32. D
+      is at most 256, and a multiple of 8 in 16 bits or of 4 in float32. Hkv divides H.
+    - The caches are FasterTransformer's rings (docs/reference/format.md). They have the batch and dtype of q,
+      a capacity L of 1 or more, and a last axis of stride 1.
+    - `length_per_sample_` is int32 [B] and `alibi_slopes_` is float32 [H], on q's device. Either may be None.
+
+    For each sample b:
+
+    - t is the number of earlier tokens: `length_per_sample_[b]`, or `timestep` if there are no lengths. It
+      may be up to 2^31 - 1.
+    - The first R = `rotary_embedding_dim` elements of q and k are rotated, in copies. Pair i is elements i
+      and i + R/2 in NeoX style, and otherwise 2i and 2i + 1. Its angle, t * rotary_base^(-2i/R), is computed
+      in float64.
+    - The rotated k, and v, are stored at position t % L. Nothing else is written.
+    - q attends to the last min(t + 1, L) tokens, with a scale of D^-0.5.
+
+    A negative `timestep` is refused. A negative length marks an idle sample, which yields zeros and stores
+    nothing.
     """
     return _attend(
         q,

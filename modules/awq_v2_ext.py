@@ -1,4 +1,8 @@
-"""4-bit matmuls on the AWQ GEMV-fast layout (docs/api.md). GPUs need compute capability 8.0 or later."""
+"""4-bit matmuls on the AWQ GEMV-fast layout (docs/reference/api.md). GPUs need compute capability 8.0.
+
+Arguments are positional, and tensors may be on any device. The result has the dtype of x, which is float16
+with float16 scales, or bfloat16 with float16 or bfloat16 scales.
+"""
 
 import math as _math
 

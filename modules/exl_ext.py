@@ -1,4 +1,4 @@
-"""4-bit matmuls on the GPTQ layout, through ExLlama's handles (docs/api.md)."""
+"""4-bit matmuls on the GPTQ layout, through ExLlama's handles (docs/reference/api.md)."""
 
 import torch
 

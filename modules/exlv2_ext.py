@@ -1,4 +1,4 @@
-"""Matmuls on the GPTQ and EXL2 layouts, through ExLlamaV2's handles (docs/api.md)."""
+"""Matmuls on the GPTQ and EXL2 layouts, through ExLlamaV2's handles (docs/reference/api.md)."""
 
 import torch
 
@@ -23,10 +23,19 @@ def make_q_matrix(
     temp_dq: torch.Tensor,
     /,
 ) -> int:
-    """A handle, which keeps the tensors alive while it is held. An absent one is a meta tensor or None.
+    """Returns a handle, which keeps the tensors alive for as long as it is held.
 
-    With `q_scale` the matrix is EXL2, and `q_scale_max` has been divided by 256. Otherwise it is GPTQ, and
-    with a `gptq_g_idx`, `q_perm` and `q_invperm` are outputs. `temp_dq` is ignored.
+    An absent tensor is None or a meta tensor. Index tensors may be on any device, and int16 ones are
+    unsigned. `temp_dq` is ignored. docs/reference/format.md defines the tensors.
+
+    - With `q_scale`, the matrix is EXL2. It needs `q_invperm`, `q_groups`, and `q_scale_max` already divided
+      by 256. `q_perm` may be absent.
+    - Otherwise it is GPTQ, and needs `gptq_qzeros` and `gptq_scales`. With a `gptq_g_idx`, `q_perm` and
+      `q_invperm` are optional outputs, int16 or int32 [K], which receive its stable argsort and the inverse.
+
+    The contents are checked, which waits for the GPU. It refuses a g_idx that is out of range or all zero
+    with several groups, a `q_perm` that is not the inverse of `q_invperm`, `q_groups` that do not match
+    `q_weight` and K, and a `q_scale_max` of 0.5 or more.
     """
     if not _arguments.is_absent(q_scale):
         perm = None if _arguments.is_absent(q_perm) else q_perm
@@ -40,7 +49,10 @@ def make_q_matrix(
 
 
 def gemm_half_q_half(a: torch.Tensor, handle: int, c: torch.Tensor, force_cuda: bool, /) -> None:
-    """Overwrites c [M, N] with a [M, K] @ W. `force_cuda` is ignored."""
+    """Overwrites c [M, N] with a [M, K] @ W. `force_cuda` is ignored.
+
+    `a` is float16 or bfloat16, and c has its dtype and device. c may be strided, and may overlap `a`.
+    """
     _HANDLES.matrix(handle).matmul(a, c)
 
 

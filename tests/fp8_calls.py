@@ -100,7 +100,7 @@ def slack_of_the_sums(layer, x):
 
 
 def assert_within_the_bound(y, layer, x):
-    """Both of the simulation, and of the true product as docs/api.md states it."""
+    """Both of the simulation, and of the true product as docs/reference/api.md states it."""
     assert y.dtype == x.dtype
     slack = slack_of_the_sums(layer, x)
     assert_rounded_once(y, simulated(layer, x), slack)

@@ -1,5 +1,5 @@
 // The layouts that a loader repacks into: each thread's codes lie ready for it, and a block's stage is one
-// run of memory. They differ only in their number type. docs/format.md defines them.
+// run of memory. They differ only in their number type. docs/reference/format.md defines them.
 //
 //   codes   [stage][octet][piece][8 lanes] of 16 bytes, with as many pieces as a code has bits
 //

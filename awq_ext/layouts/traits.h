@@ -1,5 +1,5 @@
 // All that the planner and the main loops know of a layout: its number type, its kind of scales, and its
-// packing. Each layout states its own, and docs/format.md defines them.
+// packing. Each layout states its own, and docs/reference/format.md defines them.
 #pragma once
 
 #include "core/common.h"

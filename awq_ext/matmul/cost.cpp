@@ -21,7 +21,7 @@ struct StageTimes {
 };
 
 // The tensor-core rows and the constants below are fitted to H100 timings of every candidate
-// (docs/performance.md). The SIMT row is fitted to those of the chosen plans.
+// (docs/reference/performance.md). The SIMT row is fitted to those of the chosen plans.
 StageTimes stage_times(MainLoop loop) {
   switch (loop) {
     case MainLoop::kWgmma:

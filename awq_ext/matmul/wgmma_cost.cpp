@@ -9,7 +9,7 @@
 namespace awq {
 namespace {
 
-// Fitted to H100 timings of every candidate (docs/performance.md). Microseconds, unless noted.
+// Fitted to H100 timings of every candidate (docs/reference/performance.md). Microseconds, unless noted.
 // For one stage of 256 columns.
 constexpr double kStage = 0.506;
 constexpr double kStagePerToken = 0.00836;

@@ -1,1 +1,1 @@
-"""The packed layouts (docs/format.md), a module and a record each. Nothing here needs native code."""
+"""The packed layouts (docs/reference/format.md), a module and a record each. None needs native code."""

@@ -12,7 +12,8 @@ from kernels_py._formats.registry import int4_layout
 def pack(codes: Tensor, scales: Tensor, zeros: Tensor, *, layout: str = "gemm") -> Packed:
     """Packs codes [K, N] and zeros [groups, N], integers from 0 to 15, into (qweight, scales, qzeros).
 
-    In the "gemm" layout, all three may have a leading expert axis.
+    `scales` is [groups, N] in float16 or bfloat16. `layout` is "gemm", "gemv", "gemv_fast" or "gptq". In
+    "gemm", all three tensors may have a leading expert axis. The result may share tensors with the arguments.
     """
     record = int4_layout("layout", layout)
     check_unpacked(codes, scales, zeros)
@@ -22,7 +23,7 @@ def pack(codes: Tensor, scales: Tensor, zeros: Tensor, *, layout: str = "gemm") 
 def unpack(
     qweight: Tensor, scales: Tensor, qzeros: Tensor, *, layout: str = "gemm", group_size: int | None = None
 ) -> Quantized:
-    """The inverse of `pack`: (codes, scales, zeros), with codes and zeros as uint8.
+    """The inverse of `pack`: returns (codes, scales, zeros), with codes and zeros as uint8 and no padding.
 
     The two GEMV layouts need `group_size` when their padded shapes fit more than one.
     """
@@ -39,9 +40,20 @@ def convert(
     group_size: int | None = None,
     g_idx: Tensor | None = None,
 ) -> Packed:
-    """The same codes, scales and zero points in another layout. Raises if that layout cannot hold them.
+    """Returns the same codes, scales and zero points in another layout, as (qweight, scales, qzeros).
 
-    `g_idx` is a GPTQ source's. The result shares tensors with the arguments where they need no change.
+    `source` and `target` are "gemm", "gemv", "gemv_fast" or "gptq", and `g_idx` is a GPTQ source's. The
+    values carry over exactly, a zero point of 0 into GPTQ included, but "gemv_fast" rounds its offsets as
+    AutoAWQ does. The result shares tensors with the arguments where they need no change. These raise
+    ValueError:
+
+    - Shapes that fit several group sizes, without `group_size`. That is common for the GEMV layouts when K is
+      1024 or less.
+    - Act-order, uneven groups or a short last group, into an AWQ layout.
+    - Into "gemv_fast", a group size below 128 other than 32 or 64, or last groups whose scales are all 0 and
+      which prefill would take for padding.
+    - Out of "gemv_fast", offsets that no zero point gives.
+    - A K or N that the target cannot hold.
     """
     reader, writer = int4_layout("source", source), int4_layout("target", target)
     if g_idx is not None and not reader.has_g_idx:

@@ -144,11 +144,17 @@ def pack_exl2(
     group_size: int | Mapping[int, int] = 128,
     order: Tensor | None = None,
 ) -> PackedExl2:
-    """Rounds `weight` [K, N], the transpose of an nn.Linear's, to nearest, and pads N to a multiple of 32.
+    """Rounds `weight` [K, N], the transpose of an nn.Linear's, to nearest, with no calibration.
 
-    The rows, taken in `order` if there is one, are cut into a group for each width in `bits`. A single width
-    serves every group. `group_size` may map each width to its own size. No weight moves by more than half its
-    scale, and 0 stays 0.
+    Returns (q_weight, q_invperm, q_scale, q_scale_max, q_groups), as a checkpoint holds them. K is a multiple
+    of 32 up to 65536, and N is padded to a multiple of 32. No weight moves by more than half its scale, and 0
+    stays 0.
+
+    - `bits` is a width for each group in turn, or one for all: 2, 3, 4, 5, 6 or 8. Any order works, and the
+      widest groups are stored first. The last group may be short if it has the narrowest width.
+    - `group_size` is a multiple of 32, or one for each width, as in {8: 32, 4: 128}.
+    - `order` is a permutation of the rows. Groups are cut from weight[order], and the matrix still stands for
+      `weight`.
     """
     expect_dense_matrix(weight)
     k, n = weight.shape

@@ -22,7 +22,9 @@ class Quantized(NamedTuple):
 def quantize(weight: Tensor, group_size: int = 128, *, scale_dtype: torch.dtype = torch.float16) -> Quantized:
     """Rounds `weight` [K, N], the transpose of an nn.Linear's, to the nearest of 16 levels in each group.
 
-    Returns (codes, scales, zeros). No weight moves by more than half its group's scale, and 0 stays 0.
+    Returns (codes, scales, zeros): uint8 [K, N], `scale_dtype` [groups, N] and uint8 [groups, N].
+    `group_size` divides K, or is -1 for one group. No weight moves by more than half its group's scale, 0
+    stays 0, and no scale is 0.
     """
     expect_dense_matrix(weight)
     if scale_dtype not in FLOAT_DTYPES:

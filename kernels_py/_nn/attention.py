@@ -1,4 +1,4 @@
-"""Decode attention over keys and values in the ordinary layout (docs/attention.md)."""
+"""Decode attention over keys and values in the ordinary layout (docs/reference/attention.md)."""
 
 import torch
 from torch import Tensor
@@ -17,12 +17,21 @@ def decode_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attention of q [B, H, D] or [B, H, Tq, D] over keys and values [B, Hkv, T, D], which it only reads.
+    """Returns the attention of q over `keys` and `values`, which it only reads, in the shape of q.
 
-    They have q's dtype, or are FP8, as float8_e5m2 or its bytes. Sample b attends to its first `lengths[b]`
-    positions, clamped to 0..T, and yields zeros if there are none. `scale` defaults to D^-0.5.
-    Several tokens are the last of those positions, and none sees a later one. `softcap` bounds the scores by
-    a tanh, and each head's value in `sinks` joins its softmax as one more score.
+    - q is [B, H, D], or [B, H, Tq, D] for a sample's last Tq positions, none of which sees a later one. It is
+      float16, bfloat16 or float32, and D is a multiple of 4 up to 256.
+    - `keys` and `values` are [B, Hkv, T, D] with any strides, the new tokens included. Both have the dtype of
+      q, or both are FP8, as float8_e5m2 or uint8. Hkv divides H, and head h reads their head h // (H // Hkv).
+    - `lengths` is int32 [B], by default T. Sample b attends to its first `lengths[b]` positions, clamped to
+      0..T, and yields zeros if there are none.
+    - `alibi_slopes` is float32 [H]. For the token at t, position j's score gains slope * (j - t).
+    - `scale` multiplies each dot product, and defaults to D^-0.5.
+    - `softcap` turns each scaled product s into softcap * tanh(s / softcap), as in Gemma 2.
+    - `sinks` is float32 [H]. Each joins its head's softmax as the score of a position with no value, as in
+      gpt-oss.
+
+    Every tensor is on the device of q. There is no gradient.
     """
     settings = (
         fp8_as_bytes(keys),

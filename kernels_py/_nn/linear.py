@@ -54,12 +54,37 @@ class _MatmulWithInputGradient(torch.autograd.Function):
 
 
 class QuantLinear(nn.Module):
-    """y = x @ W + bias, for float16 or bfloat16 x of shape [..., in_features].
+    """A quantized nn.Linear: y = x @ W + bias, for float16 or bfloat16 x [..., in_features].
 
-    Its state dict is that of a checkpoint's layer in `layout`. `dtype` is the bias's. Scales keep their own
-    dtype when the module is cast. The weights are frozen; gradients flow to x.
+    The state dict holds `bias` and the tensors of `layout`, which docs/reference/format.md defines:
 
-    With `activations="fp8"`, a Hopper GPU rounds x to FP8 wherever that is faster and x needs no gradient.
+    - "gemm", "gemv" and "gemv_fast" have a checkpoint's `qweight`, `scales` and `qzeros`.
+    - "gptq" adds `g_idx`, which an old file may lack. `group_size` need not divide `in_features`. With
+      act-order the layer holds only the sorted weights: its `qweight` is None, and `state_dict()` rebuilds
+      the original, bit for bit.
+    - "exl2" has `q_weight`, `q_invperm`, `q_scale`, `q_scale_max` (undivided) and `q_groups`. Their shapes
+      come from the loaded tensors, so `group_size` is ignored, as is a stored `q_perm`. Padding columns are
+      dropped from the output.
+    - "int8", "int3", "int2", "fp8", "mxfp4" and "nvfp4" have `qweight`, `scales`, `column_scales` and
+      `order`, in this package's own form. `group_size` need not divide `in_features`. MXFP4's is always 32,
+      and NVFP4's 16.
+
+    `dtype` is the bias's. The 4-bit layouts' scales are float16 unless bfloat16 ones are loaded, and casting
+    the module leaves scales alone. Under autocast, x is cast to the autocast dtype. A layer built on the meta
+    device loads with `assign=True`, or after `to_empty`, and its shards may come in any order.
+
+    The weights are frozen, and gradients flow to x. The backward pass multiplies by a temporary dense W,
+    rounded to the gradient's dtype (for "gemm", to the scales' first).
+
+    With `activations="fp8"`, a Hopper GPU rounds x to FP8 wherever that is faster and x needs no gradient. It
+    is for "gemm", "gptq" and "fp8". Copies, pickles, `interleave` and the parallel layers keep the setting,
+    and a state dict does not hold it.
+
+    GPTQ and EXL2 layers derive tables from their tensors. The tables follow a load, an assigned buffer,
+    `torch.func.functional_call`, and a write to a buffer or to a tensor of `state_dict()`, also through
+    `.data`. To see such writes, the layer gives out the tensors that its kernels do not read as a subclass of
+    Tensor, whose copies and pickles are plain tensors and whose NumPy arrays are read-only. Like autograd, it
+    sees the writes of torch's ops, and not those to a raw pointer or storage.
     """
 
     bias: torch.Tensor | None
@@ -127,7 +152,11 @@ class QuantLinear(nn.Module):
 
     @classmethod
     def interleave(cls, gate: "QuantLinear", up: "QuantLinear") -> "QuantLinear":
-        """One layer whose outputs are those of `gate` and `up` in turn, as `forward`'s `gate` takes them."""
+        """Copies `gate` and `up` into one layer whose columns alternate, as `forward`'s `gate` takes them.
+
+        The two must agree in features, layout, group size, act-order, dtypes and `activations`, and cannot be
+        EXL2.
+        """
         for name, layer in ("gate", gate), ("up", up):
             if not isinstance(layer, QuantLinear):
                 reject(name, "a QuantLinear", type(layer).__name__)
@@ -169,7 +198,16 @@ class QuantLinear(nn.Module):
     def forward(
         self, x: torch.Tensor, *, residual: torch.Tensor | None = None, gate: str | None = None
     ) -> torch.Tensor:
-        """Adds `residual` to the result. Or `gate`, "silu" or "gelu_tanh", gives act(y[0::2]) * y[1::2]."""
+        """Returns y = x @ W + bias in a new tensor, with a residual or a gate if one is given.
+
+        A `residual` has the shape and dtype of y, and is added to it. A `gate`, "silu" or "gelu_tanh", gives
+        activation(y[..., 0::2]) * y[..., 1::2], which is half as wide, and takes no `residual`.
+
+        The matmul's own launch applies these to its fp32 accumulators, and rounds once. Where a gradient is
+        needed, torch applies them to the rounded y instead. torch also adds a bias that needs a gradient or
+        whose dtype is not that of x, and under autocast a `residual` of another dtype, with its usual
+        promotion.
+        """
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             reject("x", f"shape [..., {self.in_features}]", list(x.shape))
         if gate not in GATES:

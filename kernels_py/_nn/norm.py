@@ -9,9 +9,13 @@ from kernels_py._ops import norm
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, *, residual: Tensor | None = None, add_one: bool = False
 ) -> Tensor:
-    """RMSNorm over the last axis, times `weight`, or with `add_one` times 1 + `weight`.
+    """Returns x * rsqrt(mean(x^2) + eps) * weight in a new tensor, with the mean over the last axis.
 
-    With a `residual`, the same launch first adds x to it in place, and normalizes that sum.
+    x is [..., C] and `weight` is [C], both float16, bfloat16 or float32. The arithmetic is fp32, rounded
+    once, and float16 results saturate at +-64512. With `add_one` the factor is 1 + weight, as in Gemma.
+
+    With a `residual` like x, the same launch first does `residual += x` in place, and normalizes that rounded
+    sum. There is no gradient.
     """
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     if residual is None:

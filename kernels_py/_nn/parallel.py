@@ -29,9 +29,13 @@ class _ParallelLinear(nn.Module):
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """This rank's share of `layer`'s outputs. Every rank passes the same x.
+    """This rank's share of the outputs of `layer`, a QuantLinear, held as `shard`.
 
-    The result is that share, or with `gather_output` all of the outputs.
+    Every rank of `group` passes the same x. The result is this rank's outputs, or with `gather_output` all of
+    them. `in_features` and `out_features` are the whole layer's, and gradients flow to x.
+
+    Shares are equal, and must be a multiple of 8 outputs for "gemm" and "gptq", of 4 for "gemv_fast" and of
+    32 for "exl2". "gemv" takes any. A split that the layout cannot hold raises, with the reason.
     """
 
     def __init__(
@@ -46,7 +50,16 @@ class ColumnParallelLinear(_ParallelLinear):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """This rank's share of `layer`'s inputs. Every rank passes its share of x, and gets the whole result."""
+    """This rank's share of the inputs of `layer`, a QuantLinear, held as `shard`.
+
+    Every rank of `group` passes its share of x, and gets all outputs, summed over the ranks in 16 bits.
+    `in_features` and `out_features` are the whole layer's, and gradients flow to x.
+
+    Shares are equal. In the AWQ layouts one is whole groups or an even part of a group, and also a multiple
+    of 8 inputs for "gemv" and of 64 for "gemv_fast". For "gptq" it is a multiple of 8; with act-order, or cut
+    through a group, its groups are uneven, which costs memory and time. "exl2" cannot be cut this way. A
+    split that the layout cannot hold raises, with the reason.
+    """
 
     def __init__(self, layer: QuantLinear, group: "dist.ProcessGroup | None" = None) -> None:
         super().__init__(layer, group, row_share)

@@ -1,1 +1,1 @@
-"""Other projects' interfaces over these kernels (docs/compat.md)."""
+"""Other projects' interfaces over these kernels (docs/reference/compat.md)."""

@@ -107,7 +107,10 @@ def half_matmul_cublas(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, /) -
 
 @writes("out")
 def rms_norm(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, epsilon: float, /) -> None:
-    """Writes x * rsqrt(mean(x^2) + epsilon) * w to `out`, with the mean over the last axis."""
+    """Writes x * rsqrt(mean(x^2) + epsilon) * w to `out`, with the mean over the last axis.
+
+    w is [C] for x [..., C], and may be float16, bfloat16 or float32.
+    """
     expect_activations(x)
     if x.dim() == 0:
         reject("x", "shape [..., C]", [])
@@ -125,7 +128,11 @@ def rms_norm(x: torch.Tensor, w: torch.Tensor, out: torch.Tensor, epsilon: float
 def rope_(
     x: torch.Tensor, sin: torch.Tensor, cos: torch.Tensor, past_len: int, num_heads: int, head_dim: int, /
 ) -> None:
-    """Rotates x, read as [B, T, num_heads, head_dim], in place. Token t takes table row past_len + t."""
+    """Rotates x, read as [B, T, num_heads, head_dim], in place.
+
+    Each head of D elements becomes x * cos + cat(-x[D/2:], x[:D/2]) * sin. The tables are
+    [1, 1, max_len, head_dim] in float16, bfloat16 or float32, and token t takes row past_len + t.
+    """
     expect_activations(x)
     if num_heads < 1:
         reject("num_heads", "1 or more", num_heads)
@@ -144,9 +151,10 @@ def rope_(
 
 @writes("x_new")
 def column_remap(x: torch.Tensor, x_new: torch.Tensor, x_map: torch.Tensor, /) -> None:
-    """Writes x[:, x_map] to `x_new`.
+    """Writes x[:, x_map] to `x_new`, for an int32 `x_map`.
 
-    An index outside x raises on the CPU. On a GPU, where finding it would take a sync, its column is NaN.
+    An index outside x raises on the CPU. On a GPU or under torch.compile, where finding it would take a sync,
+    its column is NaN.
     """
     expect_rows(x)
     k = x.shape[1]

@@ -65,7 +65,15 @@ def q4_attn(
     lora_temp: Tensor | None,
     /,
 ) -> None:
-    """Projects the norm of x [B, q_len, C] into the states, rotates two, and caches the keys and values."""
+    """Projects the RMS norm of x [B, q_len, C] into the three states, and fills the caches. x is unchanged.
+
+    The queries are [B, q_len, num_heads * head_dim], and the keys and values have `num_kv_heads` heads.
+    Queries and keys are rotated. `sin` and `cos` have the shape that `rope_` takes, but only the first half
+    of each row is read, since ExLlama repeats it in the second.
+
+    Each cache is [B or more, num_kv_heads, max_seq_len, head_dim], and its first B sequences get the keys or
+    values from position `past_len`. The caller computes the attention.
+    """
     width = _width_of(x)
     if x.dim() != 3 or x.shape[1] != q_len:
         reject("x", f"shape [B, {q_len}, C]", list(x.shape))

@@ -86,7 +86,7 @@ def init_kv_cache(
     dtype: torch.dtype,
     device: torch.device | str,
 ) -> Pair:
-    """Uninitialised views of `current_length` positions, with room for `max_length`."""
+    """Returns a pair of uninitialised views [B, Hkv, current_length, D], with room for `max_length`."""
     _expect_sizes(
         batch_size=batch_size, num_heads=num_heads, head_dim=head_dim, current_length=current_length
     )
@@ -113,7 +113,17 @@ def extend_kv_cache(
 
 
 def append_kv_cache(cache_k: Tensor, cache_v: Tensor, key_states: Tensor, value_states: Tensor) -> Pair:
-    """Longer views of the same storage if it has room, and otherwise of a larger copy."""
+    """Returns longer views of the same storage if it has room, and otherwise of a larger copy.
+
+    The new tokens are cast to the cache's dtype. A copy's capacity is 1.5 times the old length, or a block
+    more than the new length if that is larger. The block is 256, or the environment's
+    KV_CACHE_ALLOC_BLOCK_LENGTH.
+
+    Only `buffer[:, :, :length]` of a whole contiguous buffer has room, and what lies behind it counts as
+    free, so a cropped cache continues in place. Any other tensor, such as a sliding window or some of the
+    heads, is copied by its first append. In inference mode, so is a view of a buffer that these functions
+    have not seen. Under torch.compile, every append copies.
+    """
     buffers.expect_pair(("cache_k", "cache_v"), (cache_k, cache_v), FLOAT_DTYPES_AND_FP32)
     expect_dtype("cache_v", cache_v, [cache_k.dtype])
     buffers.expect_pair(("key_states", "value_states"), (key_states, value_states), FLOAT_DTYPES_AND_FP32)
@@ -122,7 +132,7 @@ def append_kv_cache(cache_k: Tensor, cache_v: Tensor, key_states: Tensor, value_
 
 
 def is_enough_kv_cache_room_4_31(past_key_value: Pair | None, seq_len: int = 1) -> bool:
-    """Whether `seq_len` more tokens fit in place."""
+    """Whether the pair exists, and `seq_len` more tokens fit in place."""
     if past_key_value is None:
         return False
     keys, values = past_key_value[0], past_key_value[1]
@@ -144,7 +154,10 @@ def is_enough_kv_cache_room_4_36(past_key_value: Any, idx: int, seq_len: int = 1
 def init_fp8_kv_cache(
     batch_size: int, num_heads: int, current_length: int, head_dim: int, device: torch.device | str
 ) -> Pair:
-    """uint8 views of length 0, with room for `current_length` + 512."""
+    """Returns uint8 views of length 0, with room for `current_length` + 512.
+
+    `current_length` comes before `head_dim` here, and after it in `init_kv_cache`.
+    """
     _expect_sizes(
         batch_size=batch_size, num_heads=num_heads, current_length=current_length, head_dim=head_dim
     )
@@ -153,7 +166,7 @@ def init_fp8_kv_cache(
 
 
 def append_fp8_kv_cache(k_cache: Tensor, v_cache: Tensor, key: Tensor, value: Tensor) -> Pair:
-    """As `append_kv_cache`, rounding to the nearest E5M2 number and saturating."""
+    """As `append_kv_cache` with a block of 512, rounding to the nearest E5M2 number and saturating."""
     buffers.expect_pair(("k_cache", "v_cache"), (k_cache, v_cache), [torch.uint8])
     buffers.expect_pair(("key", "value"), (key, value), FLOAT_DTYPES_AND_FP32)
     buffers.expect_continuation("key", key, k_cache)
@@ -174,7 +187,10 @@ def update_past_key_value(
     use_quantize_kv: bool,
     device: torch.device | str,
 ) -> Pair:
-    """Appends, to a new cache on `device` if there is none. `kv_seq_len` is the length afterwards."""
+    """Appends, in FP8 if `use_quantize_kv`, to a new cache on `device` if `past_key_value` is None.
+
+    `kv_seq_len` must be the length afterwards. Go on with the pair that is returned.
+    """
     new = key_states, value_states
     buffers.expect_pair(("key_states", "value_states"), new, FLOAT_DTYPES_AND_FP32)
     batch, heads, count, size = key_states.shape

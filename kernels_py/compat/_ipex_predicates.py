@@ -18,7 +18,11 @@ def _serves(extension: Extension, x: Tensor, dtypes: tuple[torch.dtype, ...]) ->
 
 
 def use_sdp(q_len: int, kv_len: int, head_dim: int, query_states: Tensor) -> bool:
-    """Whether `decode_attention`'s kernel serves this step. A `head_dim` of -1 stands for the query's."""
+    """Whether `decode_attention`'s kernel serves this step. A `head_dim` of -1 stands for the query's.
+
+    That needs a `q_len` of 1, a larger `kv_len`, a dtype and head size that it takes, a CUDA tensor that
+    requires no gradient, and a build with kernels.
+    """
     size = query_states.shape[-1] if head_dim == -1 else head_dim
     is_step = q_len == 1 and kv_len > 1
     return (
@@ -39,7 +43,11 @@ def use_sdp_non_causal(head_dim: int, device: torch.device, dtype: torch.dtype) 
 
 
 def should_use_fuse_rope(hidden_states: Tensor, position_ids: Tensor | None, training: bool) -> bool:
-    """Whether the kernel of `awq_ext.rotary_embedding_neox` applies."""
+    """Whether the kernel of `awq_ext.rotary_embedding_neox` applies.
+
+    That needs `position_ids`, no `training`, a dtype that it takes, a CUDA tensor that requires no gradient,
+    and a build with kernels.
+    """
     return (
         position_ids is not None
         and not training
@@ -48,7 +56,11 @@ def should_use_fuse_rope(hidden_states: Tensor, position_ids: Tensor | None, tra
 
 
 def mlp_fusion_check(x: Tensor, qtype: object, training: bool) -> bool:
-    """Whether x is one row for the matmul and `silu_and_mul` kernels. `qtype` is a layout, such as "gemm"."""
+    """Whether x is one 16-bit row for the matmul and `silu_and_mul` kernels.
+
+    That needs no `training`, a CUDA tensor that requires no gradient, and a build with kernels. `qtype` names
+    a layout, such as "gemm". IPEX-LLM's type numbers give False.
+    """
     if training or x.dim() == 0 or x.shape[:-1].numel() != 1 or qtype not in extension_of_layout:
         return False
     needed = extension_of_layout[str(qtype)], extensions["_awq_ext"]
@@ -56,7 +68,11 @@ def mlp_fusion_check(x: Tensor, qtype: object, training: bool) -> bool:
 
 
 def use_quantize_kv_cache(linear: torch.nn.Module, x: Tensor, num_heads: int, num_kv_heads: int) -> bool:
-    """The first of IPEX-LLM's three variables that is set decides. FP8 loses precision, so it is opt-in."""
+    """Whether the environment asks for an FP8 cache, which loses precision and so is off by default.
+
+    The first that is set of BIGDL_QUANTIZE_KV_CACHE, IPEX_LLM_QUANTIZE_KV_CACHE and IPEX_LLM_LOW_MEM decides,
+    and "1" means yes.
+    """
     for name in _FP8_SWITCHES:
         if (setting := os.environ.get(name)) is not None:
             return setting == "1"

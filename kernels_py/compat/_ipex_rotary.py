@@ -52,9 +52,16 @@ def rotate_every_two(x: Tensor) -> Tensor:
 def apply_rotary_pos_emb(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None, model_family: str
 ) -> tuple[Tensor, Tensor]:
-    """New tensors x * cos + rotate(x) * sin, for q and k. The family says how the tables are laid out.
+    """Returns new tensors x * cos + rotate(x) * sin, for q and k [B, heads, T, D].
 
-    A position outside the tables raises on the CPU. On a GPU, where that would take a sync, its token is NaN.
+    They are computed in at least float32, and rounded once to the dtype that torch's promotion gives.
+    `model_family` picks the rotation and the tables' shape:
+
+    - aquila, baichuan, gpt_neox, internlm, llama, mistral, qwen2, qwen2_moe, stablelm and yuan rotate halves.
+      Their tables are [S, D] or [1, 1, S, D], indexed by `position_ids` [B, T]. A position outside 0..S-1
+      raises on the CPU. On a GPU or under torch.compile, its token is NaN.
+    - llama2 rotates halves, with tables [B, T, D].
+    - chatglm rotates neighbours, with tables that broadcast as they are given.
     """
     if model_family not in _FAMILIES:
         reject("model_family", f"one of {', '.join(_FAMILIES)}", repr(model_family))

@@ -48,7 +48,12 @@ def _newest_first(sequence: torch.Tensor, count: int, vocabulary: int) -> torch.
 def rep_penalty(
     sequence: torch.Tensor, rep_mask: torch.Tensor, penalty_max: float, sustain: int, decay: int, /
 ) -> None:
-    """Fills `rep_mask` [vocab] with each token's largest penalty in row 0 of `sequence`, and at least 1."""
+    """Fills `rep_mask` [vocab] with each token's largest penalty in row 0 of `sequence`, and at least 1.
+
+    `sequence` is int64 [B, S] and the mask is float32, both on the CPU. The newest token has age 0. The
+    penalty is `penalty_max` for the first `sustain` ages, or for all if that is -1, and then falls linearly
+    to 1 over the next `decay`. Older tokens do not count.
+    """
     _expect_sequence(sequence)
     _expect_on_cpu("rep_mask", rep_mask, torch.float32)
     if rep_mask.dim() != 1:
@@ -62,7 +67,11 @@ def rep_penalty(
 def apply_rep_penalty(
     sequence: torch.Tensor, penalty_max: float, sustain: int, decay: int, logits: torch.Tensor, /
 ) -> None:
-    """Penalizes `logits` [B, vocab] or [B, 1, vocab] in place, once for each token, at its newest age."""
+    """Penalizes float32 `logits` [B, vocab] or [B, 1, vocab] in place, on the CPU.
+
+    A positive logit is divided by its token's penalty, which `rep_penalty` defines, and any other is
+    multiplied. A repeated token is penalized once, at its newest age.
+    """
     _expect_sequence(sequence)
     _expect_on_cpu("logits", logits, torch.float32)
     batch, length = sequence.shape

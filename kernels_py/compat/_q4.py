@@ -20,9 +20,11 @@ def make_q4(
     device: int,
     /,
 ) -> int:
-    """A handle, which keeps the tensors alive for as long as it is held.
+    """Returns a handle to a GPTQ matrix, which keeps the tensors alive for as long as it is held.
 
-    `g_idx` is on any device, or absent: a meta tensor or None. `device` is the tensors' index, -1 on the CPU.
+    `g_idx` is on any device, or absent: a meta tensor or None. It is checked, which waits for the GPU, and is
+    refused if it is out of range, or all zero with several groups. `device` is the index of the tensors' GPU,
+    or -1 on the CPU.
     """
     expect_present(qweight=qweight)
     index = qweight.get_device()
@@ -33,5 +35,8 @@ def make_q4(
 
 
 def q4_matmul(x: torch.Tensor, handle: int, out: torch.Tensor, /) -> None:
-    """Overwrites out [M, N] with x [M, K] @ W."""
+    """Overwrites out [M, N] with x [M, K] @ W.
+
+    x is float16 or bfloat16, and `out` has its dtype and device. `out` may be strided, and may overlap x.
+    """
     EXL.matrix(handle).matmul(x, out)

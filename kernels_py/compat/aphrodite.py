@@ -1,4 +1,4 @@
-"""Aphrodite's EXL2 interface (docs/compat.md)."""
+"""Aphrodite's EXL2 interface (docs/reference/compat.md)."""
 
 import torch
 
@@ -20,9 +20,11 @@ def make_q_matrix(
     q_group_map: torch.Tensor,
     /,
 ) -> int:
-    """A handle, which keeps the weights alive for as long as it is held.
+    """Returns a handle of exlv2_ext, which keeps the weights alive for as long as it is held.
 
-    `q_scale_max` has been divided by 256. `q_group_map` only repeats `q_groups`, and must agree with it.
+    `q_weight` is neither copied nor modified. The caller divides a checkpoint's `q_scale_max` by 256.
+    `q_group_map` is [2 * K]: for each stored row, its group and the number of rows left in that group, itself
+    included. It only repeats `q_groups`, and is refused if it disagrees.
     """
     matrix = Exl2Matrix(q_weight, q_perm, q_invperm, q_scale, q_scale_max, q_groups)
     _check_group_map(q_group_map, read_groups(q_groups, len(q_scale), len(q_weight), matrix.k), matrix.k)

@@ -1,4 +1,14 @@
-"""ExLlama's native functions, and its ext_* wrappers around them (docs/compat.md)."""
+"""ExLlama's native functions, and its ext_* wrappers around them (docs/reference/compat.md).
+
+The native functions take positional arguments, and all but `make_q4` return None. The wrappers also take
+keywords, and keep the leading axes of x. x is float16 or bfloat16, and outputs and dense matrices have its
+dtype. An output may overlap x. Results never require a gradient.
+
+In the fused steps `q4_attn`, `q4_attn_2` and `q4_mlp`, a projection is a handle and a LoRA, such as `q_proj`,
+`q_a` and `q_b`, and is computed as in `q4_matmul_lora`. Without a LoRA, pass None or a meta tensor for both
+matrices. `lora_temp` is ignored. Every tensor has the dtype of x, the norm's weight and the rotary tables
+included.
+"""
 
 import math
 
@@ -76,7 +86,11 @@ def q4_matmul_lora(
     lora_temp: torch.Tensor,
     /,
 ) -> None:
-    """Writes x @ lora_A to `lora_temp`, and x @ W + lora_temp @ lora_B to `out`."""
+    """Writes x @ lora_A to `lora_temp`, and x @ W + lora_temp @ lora_B to `out`, with no scaling factor.
+
+    x @ W is rounded to the dtype of x before the addition, so `out` carries one more rounding than
+    `q4_matmul`'s.
+    """
     rank = _dense.count_columns("lora_A", lora_A, x)
     _dense.expect_like_x("lora_B", lora_B, x, (rank, EXL.matrix(handle).n))
     _dense.expect_like_x("lora_temp", lora_temp, x, (x.shape[0], rank))
@@ -107,7 +121,7 @@ def ext_q4_matmul(
     lora_A: torch.Tensor | None = None,
     lora_B: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """x [..., K] @ W as [..., q4_width], plus x @ lora_A @ lora_B if they are given."""
+    """Returns x [..., K] @ W as [..., N], plus x @ lora_A @ lora_B if given. `q4_width` must be N."""
     rows, n = _as_rows(x), EXL.matrix(q4).n
     if q4_width != n:
         reject("q4_width", f"the matrix's N = {n}", q4_width)

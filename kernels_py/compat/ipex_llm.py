@@ -1,4 +1,4 @@
-"""IPEX-LLM's cache, rotary and fast-path functions, on any device (docs/attention.md)."""
+"""IPEX-LLM's cache, rotary and fast-path functions, on any device (docs/reference/compat.md)."""
 
 from torch import Tensor
 

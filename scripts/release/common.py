@@ -44,7 +44,7 @@ def execute(
     try:
         return subprocess.run(command, env={**env, "PATH": path}, cwd=cwd, capture_output=capture, text=True)
     except FileNotFoundError:
-        sys.exit(f"{command[0]} was not found; docs/releasing.md lists what these scripts need")
+        sys.exit(f"{command[0]} was not found; docs/internals/releasing.md lists what these scripts need")
 
 
 def run(*command: str | Path, env: Mapping[str, str] = os.environ, cwd: Path | None = None) -> None:

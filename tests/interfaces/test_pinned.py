@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. docs/interfaces.md says how to add to the lists."""
+"""A program written against a release keeps working. docs/reference/interfaces.md says how to add a name."""
 
 import difflib
 import re
@@ -14,12 +14,12 @@ DOCUMENTED_ELSEWHERE = {"forward", "extra_repr", "update", "early_initialization
 @pytest.mark.parametrize("name", LISTINGS)
 def test_the_interface_is_the_pinned_one(name):
     changes = "\n".join(difflib.unified_diff(pinned(name), found(name), "pinned", "found", n=0, lineterm=""))
-    assert not changes, f"a line that goes may break a program; see docs/interfaces.md\n{changes}"
+    assert not changes, f"a line that goes may break a program; see docs/reference/interfaces.md\n{changes}"
 
 
 def undocumented(words):
     """Only code counts: in prose, a name such as `length` or `check` would be found by chance."""
-    pages = (path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    pages = (path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")))
     code = [span for page in pages for span in re.findall(r"```.*?```|`[^`]+`", page, re.DOTALL)]
     return set(words) - set(re.findall(r"--[\w-]+|\w+", " ".join(code))) - DOCUMENTED_ELSEWHERE
 

@@ -1,1 +1,1 @@
-"""Key/value caches in the ordinary [B, Hkv, T, D] layout (docs/attention.md)."""
+"""Key/value caches in the ordinary [B, Hkv, T, D] layout (docs/reference/attention.md)."""

@@ -14,10 +14,14 @@ _USE_DEVICE_LENGTHS = "For CUDA graphs, keep your own tensors and give decode_at
 
 
 class KVCache:
-    """Keys and values [B, Hkv, length, D], stored as they come or, with `fp8`, as E5M2 bytes.
+    """One layer's keys and values [B, Hkv, length, D], stored as they come or, with `fp8`, as E5M2 bytes.
 
-    The first append fixes B, Hkv, D, the dtype and the device, and reserves `capacity` positions. The cache
-    grows geometrically beyond them.
+    The first append fixes B, Hkv, D, the dtype and the device, and reserves `capacity` positions if its
+    tokens fit in them. Until then `attend`, `restore`, `keys` and `values` raise RuntimeError; appending zero
+    tokens is enough.
+
+    A cache that is too small moves to buffers of 1.5 times its old length, or 256 more than its new length if
+    that is larger. Earlier views then keep the old buffers alive, and no longer follow the cache.
     """
 
     def __init__(self, *, fp8: bool = False, capacity: int = 0) -> None:

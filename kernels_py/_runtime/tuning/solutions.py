@@ -11,7 +11,9 @@ from kernels_py._runtime.tuning.advisor import listening
 def find_solutions(function: Callable[..., object], /, *args: object, **kwargs: object) -> list[str]:
     """Calls `function` once, and describes each valid plan of the quantized CUDA matmul that it makes.
 
-    A plan's position is its index for `force_solution`, for this GPU, build, shape and dtype.
+    N must be a multiple of 8. A plan's position is its index for `force_solution`, for this GPU, build and
+    problem, M included. The plans are those of the fastest main loop that can run the problem, with "simt"
+    and "blas" counting as one. For another loop's, put `force_main_loop` around both calls.
     """
     with listening() as heard:
         function(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Where the tuning table is, and how it is read. docs/tuning.md defines the file."""
+"""Where the tuning table is, and how it is read. docs/reference/tuning.md defines the file."""
 
 import csv
 import io
