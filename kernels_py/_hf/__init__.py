@@ -1,1 +1,1 @@
-"""transformers models on packed layers (docs/models.md). Most of these need transformers to import."""
+"""transformers models on packed layers (docs/generate.md). Most of these need transformers to import."""

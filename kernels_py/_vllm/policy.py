@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from kernels_py._runtime.native import extension_of_layout
 from kernels_py._vllm import SWITCH
 
-MEASURED_GPUS = re.compile(r"\bH100\b")  # docs/vllm.md has the figures
+MEASURED_GPUS = re.compile(r"\bH100\b")  # docs/serve.md has the figures
 # The other loaders read weights that vLLM's own kernels have repacked.
 _CHECKPOINT_LOADERS = (
     *("auto", "hf", "safetensors", "pt", "npcache", "mistral", "dummy"),
