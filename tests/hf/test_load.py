@@ -20,12 +20,14 @@ from checkpoints import (
     gptq,
     logits_of,
     make_pair,
+    ops_called,
     random_layer,
     read_tensors,
+    some_tokens,
     write_tensors,
 )
 from kernels_py import load_model
-from support import BF16, FP16, assert_same
+from support import BF16, FP16, Recorder, assert_same
 
 MOES = ["mixtral", "qwen3_moe", "qwen2_moe"]
 
@@ -86,6 +88,23 @@ def test_the_weights_dtype_outranks_the_configs(tmp_path):
     pair = make_pair(tmp_path)
     edit_config(pair.packed, dtype="bfloat16")
     assert load_model(pair.packed, device="cpu").dtype == FP16
+
+
+@pytest.mark.parametrize("name", [None, "sdpa", "eager"])
+def test_the_attention_that_is_named_runs(tmp_path, device, name):
+    pair = make_pair(tmp_path)
+    model = load_model(pair.packed, device=device, attn_implementation=name)
+    assert model.config._attn_implementation == (name or "awq_kernels_sdpa")
+    assert_is_twin(model, pair)
+    with torch.no_grad(), Recorder() as recorder:
+        output = model(some_tokens(device, length=1), output_attentions=name == "eager")
+    assert ("decode_attention" in ops_called(recorder)) == (name is None)
+    assert len(output.attentions or ()) == 2 * (name == "eager")
+
+
+def test_an_unknown_attention_is_refused(tmp_path):
+    with pytest.raises(ValueError, match='attn_implementation="quick"'):
+        load_model(make_pair(tmp_path).packed, device="cpu", attn_implementation="quick")
 
 
 def mixed_sizes(name):

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 from kernels_py._base.arguments import FLOAT_DTYPES, reject
 from kernels_py._checkpoints.checkpoint import open_checkpoint
 from kernels_py._checkpoints.documents import read_json
+from kernels_py._hf.decode import attention
 from kernels_py._hf.load import fp8_layers
 from kernels_py._hf.load.adapters import apply_adapter, has_adapter
 from kernels_py._hf.load.quantizer import PackedConfig, Request
@@ -32,12 +33,14 @@ def load_model(
     revision: str | None = None,
     trust_remote_code: bool = False,
     activations: Activations = None,
+    attn_implementation: str | dict[str, str] | None = None,
 ) -> Any:
     """Loads a quantized checkpoint from a folder or the Hugging Face hub.
 
     `device` defaults to the GPU if there is one, and `dtype` to that of the checkpoint's dense weights.
-    `device_map` is transformers'. With `tensor_parallel`, each rank of the default process group, or of the
-    one given, loads its share of the model. `activations="fp8"` trades accuracy for faster prompts on Hopper.
+    `device_map` and `attn_implementation` are transformers'. With `tensor_parallel`, each rank of the default
+    process group, or of the one given, loads its share of the model.
+    `activations="fp8"` trades accuracy for faster prompts on Hopper.
     """
     wants_fp8 = bool(mode_for(activations))
     chosen = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
@@ -71,8 +74,10 @@ def load_model(
         state_dict=dense_share(skeleton, found, checkpoint.shards, process_group),
         dtype=chosen or checkpoint.natural_dtype(),
         device_map=device_map,
+        **({"attn_implementation": attn_implementation} if attn_implementation else {}),
         generation_config=GenerationConfig.from_dict(read_json(settings)) if settings.exists() else None,
     )
+    attention.yield_to(model, attn_implementation)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     if is_adapted:
         apply_adapter(model, checkpoint.folder)
