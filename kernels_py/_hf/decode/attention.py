@@ -1,12 +1,13 @@
 """A transformers attention function: the decode kernel for one new token, and torch's for the rest."""
 
+import functools
 import inspect
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, ContinuousBatchingManager
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -107,5 +108,26 @@ def install(model: Any) -> None:
         model.set_attn_implementation(NAME)
 
 
+def yield_to(model: Any, asked_for: Any) -> None:
+    """`install` cannot tell transformers' default from the `attn_implementation` that a caller named."""
+    if asked_for and model.config._attn_implementation == NAME:
+        model.set_attn_implementation(asked_for)
+
+
+_stock_switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+
+
+@functools.wraps(_stock_switch)
+def _switch_for_continuous_batching(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    """Its paged cache serves only attentions that it knows by name. The manager restores ours as it stops."""
+    if model.config._attn_implementation == NAME:
+        model.set_attn_implementation("sdpa")
+        _stock_switch(manager, model, *args, **kwargs)
+        manager._original_attn_impl = NAME
+    else:
+        _stock_switch(manager, model, *args, **kwargs)
+
+
+ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_for_continuous_batching  # type: ignore[method-assign, assignment]
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, sdpa_mask)

@@ -16,6 +16,7 @@ from kernels_py._checkpoints.documents import expect_within_limits, too_deep
 from kernels_py._checkpoints.formats import CODE_NAMES
 from kernels_py._checkpoints.scheme import METHODS, SIDE_FILES, find_scheme
 from kernels_py._checkpoints.shards import Shards, find_files
+from kernels_py._hf.decode import attention
 from kernels_py._hf.load.adapters import expect_whole_adapter
 from kernels_py._hf.load.quantizer import PackedConfig, PackedQuantizer, asked_for, displaced
 
@@ -35,11 +36,15 @@ def patch_transformers() -> None:
 
     Variants that these kernels cannot run still go to transformers' own quantizers.
     """
+    register_methods()
+    for (owner, name), wrapper in WRAPPERS.items():
+        _wrap(owner, name, wrapper)
+
+
+def register_methods() -> None:
     for method in *METHODS, *map(str.upper, METHODS):
         displaced.setdefault(method, AUTO_QUANTIZATION_CONFIG_MAPPING.get(method))
         AUTO_QUANTIZATION_CONFIG_MAPPING[method] = PackedConfig
-    _wrap(PreTrainedConfig, "get_config_dict", _get_config_dict)
-    _wrap(PreTrainedModel, "from_pretrained", _from_pretrained)
 
 
 def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
@@ -100,11 +105,13 @@ def _folder_of_side_files(name: Any, options: dict[str, Any]) -> Path | None:
 
 def _from_pretrained(original: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
     """Raises where transformers would only log that it left out weights."""
+    named_attention = _attention_named_in(kwargs)
     previous = asked_for.set(getattr(kwargs.get("quantization_config"), "quant_method", None))
     try:
         model, report = original(*args, output_loading_info=True, **kwargs)
     finally:
         asked_for.reset(previous)
+    attention.yield_to(model, named_attention)
     quantizer, unexpected = getattr(model, "hf_quantizer", None), report["unexpected_keys"]
     if quantizer is None and (packed := [key for key in unexpected if key.rpartition(".")[2] in CODE_NAMES]):
         raise ValueError(
@@ -114,3 +121,19 @@ def _from_pretrained(original: Any, *args: Any, output_loading_info: bool = Fals
     if isinstance(quantizer, PackedQuantizer) and getattr(model, "_hf_peft_config_loaded", False):
         expect_whole_adapter(report["missing_keys"], unexpected, model.name_or_path)
     return (model, report) if output_loading_info else model
+
+
+def _attention_named_in(kwargs: dict[str, Any]) -> Any:
+    """The Auto classes move it into the config. In load_model's config, it is only transformers' default."""
+    config = kwargs.get("config")
+    is_ours = isinstance(getattr(config, "quantization_config", None), PackedConfig)
+    return kwargs.get(
+        "attn_implementation", None if is_ours else getattr(config, "_attn_implementation", None)
+    )
+
+
+# `awq-kernels run` puts these in place by itself, before this module is imported.
+WRAPPERS: dict[tuple[type, str], Callable[..., Any]] = {
+    (PreTrainedConfig, "get_config_dict"): _get_config_dict,
+    (PreTrainedModel, "from_pretrained"): _from_pretrained,
+}
