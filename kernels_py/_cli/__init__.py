@@ -6,12 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from kernels_py import __version__
-from kernels_py._cli.commands import COMMANDS
-from kernels_py._runtime.native import extensions
+from kernels_py._tools import run
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="awq-kernels", description="GPU kernels for 4-bit language models.")
+    from kernels_py._cli.commands import COMMANDS
+
+    parser = argparse.ArgumentParser(prog="awq-kernels", description="Kernels for quantized language models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (tool, add_options) in COMMANDS.items():
@@ -22,6 +23,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Before argparse, which would drop a "--" among the command's arguments, and before torch is imported.
+    match sys.argv[1:] if argv is None else argv:
+        case ["run", "--", program, *rest] | ["run", program, *rest] if not program.startswith("-"):
+            return run.run(argparse.Namespace(program=program, arguments=rest))
     try:
         try:
             return _run(build_parser().parse_args(argv))
@@ -33,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    from kernels_py._cli.commands import COMMANDS
+    from kernels_py._runtime.native import extensions
+
     try:
         for extension in extensions.values():
             extension.settle(may_compile=False)

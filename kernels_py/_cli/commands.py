@@ -1,13 +1,14 @@
 """Each command's options, and the tool that runs it."""
 
 import argparse
+import math
 import re
 from pathlib import Path
 
 from kernels_py._checkpoints.formats import WRITTEN_FORMATS
 from kernels_py._formats import exl2
 from kernels_py._runtime.plans import MAIN_LOOPS
-from kernels_py._tools import bench, check, compile, convert, generate, info, tune
+from kernels_py._tools import bench, check, compile, convert, generate, info, run, tune
 from kernels_py._tools.bench import matmul, model
 from kernels_py._tools.bench.peers import ALL_PEERS
 from kernels_py._tools.harness.options import DTYPES
@@ -20,6 +21,24 @@ Arguments = argparse._ActionsContainer  # a parser, or a group of its arguments
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def temperature(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number that is 0 or more, got {text!r}")
+    return float(text)
+
+
+def probability(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"expected a number above 0 and at most 1, got {text!r}")
+    return float(text)
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 to 2**64 - 1, got {text!r}")
     return int(text)
 
 
@@ -99,8 +118,15 @@ def _generate(parser: Parser) -> None:
     parser.add_argument(
         "--model", default=generate.DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
     )
-    parser.add_argument("--prompt", default="Explain in two sentences why the sky is blue.")
-    parser.add_argument("--max-new-tokens", type=positive, default=48, help="(default: %(default)s)")
+    parser.add_argument("--prompt", help="with --chat, the first turn (default: a question about the sky)")
+    parser.add_argument("--chat", action="store_true", help="hold a conversation: a turn per line of input")
+    parser.add_argument("--system", metavar="TEXT", help="a system message, for a model with a chat template")
+    parser.add_argument(
+        "--max-new-tokens",
+        type=positive,
+        help=f"in a reply (default: {generate.NEW_TOKENS}, or {generate.NEW_TOKENS_IN_CHAT} with --chat)",
+    )
+    _sampling(parser.add_argument_group("sampling", "Decoding is greedy without one of the first three."))
     parser.add_argument("--dtype", choices=DTYPES, help="of the activations (default: the model's)")
     parser.add_argument("--fp8-cache", action="store_true", help="keep keys and values in 8 bits")
     add_activations(parser, "trade some accuracy for faster long prompts")
@@ -110,10 +136,26 @@ def _generate(parser: Parser) -> None:
     add_trust_remote_code(parser)
 
 
+def _sampling(parser: Arguments) -> None:
+    parser.add_argument("--temperature", type=temperature, help="divides the logits; 0 is greedy")
+    parser.add_argument("--top-p", type=probability, help="keep the likeliest tokens, up to this probability")
+    parser.add_argument("--top-k", type=positive, help="keep this many of the likeliest tokens")
+    parser.add_argument("--seed", type=seed, help="for the same text on every run (default: a random one)")
+
+
+def _run(parser: Parser) -> None:
+    parser.add_argument(
+        "program", metavar="COMMAND", help="any program; each Python that it starts is patched"
+    )
+    rest = parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on as they are")
+    rest.required = False
+
+
 def _convert(parser: Parser) -> None:
     parser.add_argument("input", help="a hub name or a folder")
     parser.add_argument("output", type=Path, help="a folder that is new or empty")
     parser.add_argument("--format", choices=WRITTEN_FORMATS, default="awq", help="(default: %(default)s)")
+    parser.add_argument("--adapter", help="a LoRA adapter's hub name or folder, to merge into the weights")
     add_rounding(parser)
     add_device(parser)
     add_trust_remote_code(parser)
@@ -213,6 +255,7 @@ COMMANDS = {
     "check": (check, add_device),
     "compile": (compile, _compile),
     "generate": (generate, _generate),
+    "run": (run, _run),
     "convert": (convert, _convert),
     "bench": (bench, _bench),
     "tune": (tune, _tune),

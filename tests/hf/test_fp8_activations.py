@@ -23,7 +23,6 @@ from checkpoints import (
     write_tensors,
 )
 from fp8_calls import MOST_ERROR, WHERE_FASTER, force_fp8, modes_in, pretending_hopper, skip_without_fp8
-from hf.test_generate_command import add_tokenizer
 from kernels_py import load_model
 from kernels_py._hf.decode.explain import explain
 from kernels_py._hf.load import fp8_layers
@@ -32,6 +31,7 @@ from kernels_py._nn.collectives import ProcessGroup
 from other_formats import KINDS as OTHER_KINDS
 from real_text import perplexity
 from support import FP16, Recorder, assert_same, relative_error
+from tokenizing import add_tokenizer
 
 SERVED = ["awq", "awq_gemv", "gptq", "act_order", "compressed_symmetric", "fp8"]
 MATMULS = 2 * 4  # of two blocks, when siblings are joined

@@ -1,13 +1,16 @@
+import io
+import os
 import re
+import sys
 
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from checkpoints import CACHE, MODELS, VOCABULARY, make_pair
 from kernels_py import FP8Cache, load_model
 from kernels_py._ops import matmul as _ops
+from tokenizing import CHAT_TEMPLATE, add_tokenizer, tokens_of
 
 
 @pytest.mark.model
@@ -51,13 +54,6 @@ def test_a_quantized_model_gives_its_own_text_and_the_figures(tmp_path, cli, dev
     assert re.search(rf"\n9 tokens in [\d.]+ s; [\d.]+ tokens/s; peak {memory} [\d.]+ GB\n$", err)
 
 
-def add_tokenizer(folder):
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    return folder
-
-
 def test_it_names_what_is_wrong(cli, tmp_path):
     def refusal(folder, *arguments):
         status, _, err = cli("generate", "--model", folder, "--device", "cpu", *arguments)
@@ -89,3 +85,118 @@ def test_the_length_limit_of_a_model_with_a_text_config_is_checked(cli, tmp_path
     assert status == 1
     assert "come to 17 tokens; the model holds 16" in err
     assert cli(*command, "--max-new-tokens", 14)[0] == 0
+
+
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory):
+    torch.manual_seed(0)
+    pair = make_pair(tmp_path_factory.mktemp("chatty"), max_position_embeddings=40)
+    return add_tokenizer(pair.packed, chat_template=CHAT_TEMPLATE)
+
+
+@pytest.fixture
+def chat(cli, chatty, monkeypatch):
+    def run(typed, *options, device="cpu"):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed) if isinstance(typed, str) else typed)
+        return cli("generate", "--model", chatty, "--device", device, "--chat", *options)
+
+    return run
+
+
+def reply_to(model, tokens, count):
+    ids = torch.tensor([tokens], device=model.device)
+    return model.generate(ids, max_new_tokens=count, do_sample=False)[0, len(tokens) :].tolist()
+
+
+def test_it_samples_within_the_limits_and_repeats_by_its_seed(cli, chatty, device):
+    def sample(*options):
+        command = "generate", "--model", chatty, "--device", device, "--prompt", "w9", "--max-new-tokens", 20
+        status, out, _ = cli(*command, *options)
+        assert status == 0
+        return tokens_of(out)
+
+    def ranks_of(tokens):
+        ids = torch.tensor([[2, 9, 3, *tokens]], device=device)
+        logits = model(ids).logits[0, 2:-1]
+        return (logits > logits.gather(1, ids[0, 3:, None]) + 0.02).sum(1)
+
+    model = load_model(chatty, device=device)
+    hot = sample("--temperature", 50, "--seed", 1)
+    assert hot == sample("--temperature", 50, "--seed", 1) != sample("--temperature", 50, "--seed", 2)
+    assert ranks_of(hot).max() >= 50  # transformers' own default would be a top-k of 50
+    assert ranks_of(sample("--temperature", 50, "--top-k", 3, "--seed", 1)).max() in (1, 2)
+    assert ranks_of(sample("--top-k", 10**6, "--seed", 1)).max() > 2
+    assert ranks_of(sample("--top-p", 1e-6)).max() == 0
+    assert sample("--temperature", 0, "--top-k", 9) == reply_to(model, [2, 9, 3], 20)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        *(f"--temperature={value}" for value in (-1, "nan", "inf", "hot")),
+        *(f"--top-p={value}" for value in (0, 1.5, "nan")),
+        *(f"--top-k={value}" for value in (0, 2.5)),
+        *(f"--seed={value}" for value in (-1, 2**64)),
+    ],
+)
+def test_a_bad_sampling_value_is_refused_before_the_model_is_looked_for(cli, capsys, option):
+    with pytest.raises(SystemExit, match="2"):
+        cli("generate", "--model", "./absent", option)
+    assert f"argument {option.partition('=')[0]}: " in capsys.readouterr().err
+
+
+def test_each_reply_of_a_chat_follows_from_all_the_turns_before(chat, chatty, device):
+    options = "--system", "w8", "--prompt", "w10", "--max-new-tokens", 4
+    status, out, err = chat("w11 w12\n \nw13", *options, device=device)
+    assert (status, err.count("Cut off by --max-new-tokens")) == (0, 3)
+    model, history = load_model(chatty, device=device), [1, 8]
+    for turn, line in zip([[10], [11, 12], [13]], out.splitlines(), strict=True):
+        history += [2, *turn, 3]
+        assert tokens_of(line) == reply_to(model, history, 4)
+        history += tokens_of(line)
+
+
+def test_a_chat_fills_the_model_and_then_says_that_it_is_full(chat):
+    status, out, err = chat("w11\nw12\n")
+    assert (status, len(out.split())) == (1, 37)
+    assert "Cut off by the length that the model holds" in err
+    assert err.endswith("comes to 43 tokens and leaves no room for a reply; the model holds 40\n")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_chat_at_a_terminal_ends_at_ctrl_d(chat):
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal) as typed:
+        keys.write(b"w11\n\x04")
+        status, out, err = chat(typed, "--max-new-tokens", 2)
+    assert (status, len(out.split())) == (0, 2)
+    assert "Ctrl-D" in err
+
+
+def test_a_chat_ends_at_ctrl_c(chat):
+    class Interrupted(io.StringIO):
+        def readline(self):
+            if line := super().readline():
+                return line
+            raise KeyboardInterrupt
+
+    status, out, _ = chat(Interrupted("w11\n"), "--max-new-tokens", 2)
+    assert (status, len(out.split())) == (130, 2)
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "message"),
+    [
+        (None, ["--chat"], "--chat needs a chat template"),
+        (None, ["--system", "w5"], "--system needs a chat template"),
+        ("{{ raise_exception('no system role') }}", ["--chat", "--system", "w5"], "failed: no system role"),
+        (CHAT_TEMPLATE, ["--chat", "--system", "w5 " * 40], "leaves no room for a reply"),
+        (CHAT_TEMPLATE, ["--prompt", "caf\udce9"], "holds bytes that are not text"),
+    ],
+)
+def test_a_chat_that_cannot_be_held_is_refused_before_loading(cli, tmp_path, template, options, message):
+    folder = add_tokenizer(make_pair(tmp_path, max_position_embeddings=40).packed, chat_template=template)
+    status, _, err = cli("generate", "--model", folder, "--device", "cpu", *options)
+    assert status == 1
+    assert message in err
+    assert "Running in" not in err
