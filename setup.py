@@ -14,45 +14,55 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from kernels_py._build import architectures, cuda, manifest, rocm, version  # noqa: E402
+from kernels_py._build import architectures, cuda, flags, manifest, rocm, version  # noqa: E402
 from kernels_py._build.compiling import Build  # noqa: E402
 from kernels_py._build.errors import BuildError  # noqa: E402
 from kernels_py._build.toolkit import Toolkit  # noqa: E402
+from kernels_py._runtime import devices  # noqa: E402
 
 
-def declare_kernels(toolkit: Toolkit) -> tuple[list[Extension], type]:
-    """The extensions, and the command that builds them."""
-    if toolkit.is_rocm:
-        targets = architectures.parse_rocm(os.environ.get("PYTORCH_ROCM_ARCH"))
+def choose_targets() -> tuple[Toolkit | None, list[str]]:
+    if rocm.is_wanted(os.environ, torch.version.hip is not None):
+        return rocm.find(os.environ), architectures.parse_rocm(os.environ.get("PYTORCH_ROCM_ARCH"))
+    text = architectures.cuda_list(os.environ)
+    gpus = architectures.from_capability(devices.names(), architectures.OLDEST)
+    if text == "native" and not gpus:
+        print("autoawq-kernels: torch sees no GPU to compile for; TORCH_CUDA_ARCH_LIST can name some")
+    elif toolkit := cuda.find(os.environ):
+        return toolkit, architectures.choose_cuda(text, gpus, toolkit.capabilities)
     else:
-        targets = architectures.parse_cuda(os.environ.get("TORCH_CUDA_ARCH_LIST"), toolkit.capabilities)
-    layouts = manifest.parse_layouts(os.environ.get("AWQ_KERNELS_LAYOUTS"))
-    has_all_tiles = os.environ.get("AWQ_KERNELS_ALL_TILES") == "1"
+        print("autoawq-kernels: no CUDA toolkit found, so this build has no GPU kernels")
+    return None, []
+
+
+def targets_by_extension() -> dict[str, list[str]]:
+    """Of those for a GPU."""
     print(f"autoawq-kernels: compiling {','.join(targets)} with {toolkit}")
-    targets_of = {}
+    found = {}
     for name, contents in manifest.EXTENSIONS.items():
         if own_targets := architectures.from_capability(targets, contents.oldest_capability):
-            targets_of[name] = own_targets
+            found[name] = own_targets
         else:
             print(f"autoawq-kernels: leaving out {name}, which none of these architectures can run")
+    return found
 
-    class BuildTogether(build_ext):  # type: ignore[misc]
-        def run(self) -> None:
-            kernels = Build(
-                toolkit, ROOT / manifest.FOLDER, ROOT / BASE / "+".join(targets).replace(":", "_")
-            )
-            files = {name: kernels.add(name, own, layouts, has_all_tiles) for name, own in targets_of.items()}
-            try:
-                kernels.run(os.environ)
-            except BuildError as error:
-                sys.exit(f"autoawq-kernels: {error}")
-            for name, file in files.items():
-                path = Path(self.get_ext_fullpath(f"kernels_py.{name}"))
-                path.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(file, path)
+
+class BuildTogether(build_ext):  # type: ignore[misc]
+    def run(self) -> None:
+        kernels = Build(toolkit, ROOT / manifest.FOLDER, ROOT / BASE / "+".join(targets).replace(":", "_"))
+        has_all_tiles = os.environ.get("AWQ_KERNELS_ALL_TILES") == "1"
+        files = {name: kernels.add(name, own, layouts, has_all_tiles) for name, own in targets_of.items()}
+        files |= {name: kernels.add_cpu() for name in for_the_cpu}
+        try:
+            kernels.run(os.environ)
+        except BuildError as error:
+            sys.exit(f"autoawq-kernels: {error}")
+        for name, file in files.items():
+            path = Path(self.get_ext_fullpath(f"kernels_py.{name}"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, path)
+        if targets:
             path.with_name(manifest.BUILT_FOR).write_text(json.dumps(targets))
-
-    return [Extension(f"kernels_py.{name}", [], py_limited_api=True) for name in targets_of], BuildTogether
 
 
 class FreshBuild(build):  # type: ignore[misc]
@@ -63,17 +73,13 @@ class FreshBuild(build):  # type: ignore[misc]
         super().run()
 
 
-commands: dict[str, type] = {"build": FreshBuild}
-extensions: list[Extension] = []
 try:
-    wants_rocm = rocm.is_wanted(os.environ, torch.version.hip is not None)
-    toolkit = rocm.find(os.environ) if wants_rocm else cuda.find(os.environ)
-    if toolkit:
-        extensions, commands["build_ext"] = declare_kernels(toolkit)
-    else:
-        print("autoawq-kernels: no CUDA toolkit found, so this build has no GPU kernels")
+    toolkit, targets = choose_targets()
+    layouts = manifest.parse_layouts(os.environ.get("AWQ_KERNELS_LAYOUTS"))
 except BuildError as error:
     sys.exit(f"autoawq-kernels: {error}")
+targets_of = targets_by_extension() if toolkit else {}
+for_the_cpu = [manifest.CPU_EXTENSION] if flags.instruction_sets() else []
 
 BASE = f"build/{toolkit.tag if toolkit else 'cpu'}"
 FOLDERS = {"build_base": BASE, "build_lib": f"{BASE}/lib"}
@@ -88,7 +94,9 @@ setup(
     package_data={"kernels_py": ["py.typed"], INSTALLED_SOURCES: ["**/*"]},
     include_package_data=False,
     py_modules=[path.stem for path in (ROOT / "modules").glob("*.py")],
-    ext_modules=extensions,
-    cmdclass=commands,
+    ext_modules=[
+        Extension(f"kernels_py.{name}", [], py_limited_api=True) for name in (*targets_of, *for_the_cpu)
+    ],
+    cmdclass={"build": FreshBuild, "build_ext": BuildTogether},
     options={"build": FOLDERS, "bdist_wheel": {"py_limited_api": "cp310"}},
 )

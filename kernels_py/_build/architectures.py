@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from kernels_py._build.errors import BuildError
 
@@ -57,6 +57,19 @@ def _runs_on(name: str, gpu: str) -> bool:
     if name.startswith("compute_"):
         return own >= code
     return own == code if name.endswith("a") else own >= code and own // 10 == code // 10
+
+
+def cuda_list(environ: Mapping[str, str]) -> str:
+    """TORCH_CUDA_ARCH_LIST, or its default. NVIDIA's images set CUDA_VERSION, and are built without a GPU."""
+    is_for_elsewhere = environ.get("CUDA_VERSION") or environ.get("PYPI_BUILD") == "1"
+    return environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or ("all" if is_for_elsewhere else "native")
+
+
+def choose_cuda(text: str, gpus: Sequence[str], supported: Collection[int]) -> list[str]:
+    """A GPU that is newer than the toolkit needs the whole list's PTX."""
+    if text == "native" and all(capability_of(gpu) in supported for gpu in gpus):
+        return for_gpus(gpus)
+    return parse_cuda(None if text in ("all", "native") else text, supported)
 
 
 def parse_cuda(

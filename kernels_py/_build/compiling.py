@@ -17,7 +17,7 @@ from kernels_py._build.toolkit import Toolkit
 class Build:
     """Extensions share the objects whose commands agree."""
 
-    def __init__(self, toolkit: Toolkit, sources: Path, folder: Path) -> None:
+    def __init__(self, toolkit: Toolkit | None, sources: Path, folder: Path) -> None:
         self._toolkit, self._sources, self.folder = toolkit, sources, folder
         spec = importlib.util.find_spec("torch")
         if spec is None or spec.origin is None:
@@ -36,6 +36,7 @@ class Build:
         has_all_tiles: bool = False,
     ) -> Path:
         """Returns the file that `run` will make. Only `layouts` get their kernels."""
+        assert self._toolkit
         made = [generated.module(extension, self._toolkit.version, targets, self._digest)]
         for name, layout in manifest.layouts_of(extension).items():
             made += generated.kernels(layout, targets, has_all_tiles) if name in layouts else ()
@@ -44,9 +45,22 @@ class Build:
         for name in manifest.sources(extension):
             own = ["-DAWQ_ALL_TILES=1"] if has_all_tiles and name == "core/device.cu" else []
             objects.append(self._compile(self._sources / name, name, targets, own))
+        return self._link(extension, objects, self._toolkit)
+
+    def add_cpu(self) -> Path:
+        """Likewise, for the extension that needs no toolkit."""
+        digest = generated.digest(self._digest)
+        objects = [self._compile(self._write(digest), digest.name)]
+        objects += [self._compile(self._sources / name, name, own=["-O3"]) for name in manifest.CPU_SOURCES]
+        for name, own in flags.instruction_sets().items():
+            source, naming = self._sources / manifest.CPU_KERNELS, f"-DAWQ_KERNELS=kernels_{name}"
+            objects.append(self._compile(source, f"cpu/{name}", own=[*own, naming]))
+        return self._link(manifest.CPU_EXTENSION, objects, None)
+
+    def _link(self, extension: str, objects: Sequence[str], toolkit: Toolkit | None) -> Path:
         output = f"{extension}.{'pyd' if self._is_windows else 'so'}"
         naming = [f"/OUT:{output}"] if self._is_windows else ["-o", output]
-        libraries = flags.libraries(self._toolkit, self._torch)
+        libraries = flags.libraries(toolkit, self._torch)
         self._step(output, "link", objects, [*flags.linker(), *objects, *naming, *libraries])
         return self.folder / output
 
@@ -56,14 +70,15 @@ class Build:
             path.write_text(source.text)
         return path
 
-    def _compile(self, source: Path, name: str, targets: Sequence[str], own: Sequence[str] = ()) -> str:
+    def _compile(self, source: Path, name: str, targets: Sequence[str] = (), own: Sequence[str] = ()) -> str:
         is_kernel = source.suffix == ".cu"
         variant = "+".join(targets).replace(":", "_") if is_kernel else "host"
         output = f"{variant}/{name}.{'obj' if self._is_windows else 'o'}"
         if is_kernel:
+            assert self._toolkit
             command = [*flags.device(self._toolkit, self._sources, targets), *own]
         else:
-            command = flags.host(self._toolkit, self._sources, self._torch)
+            command = [*flags.host(self._toolkit, self._sources, self._torch), *own]
         if self._is_windows and not is_kernel:
             self._step(
                 output, "msvc", [str(source)], [*command, "/showIncludes", "/c", str(source), f"/Fo{output}"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernels_py._build import architectures
-from kernels_py._build.manifest import EXTENSIONS, Layout, layouts_of
+from kernels_py._build.manifest import CPU_EXTENSION, EXTENSIONS, Layout, layouts_of
 
 HOPPER = "sm_90a"
 
@@ -29,17 +29,29 @@ def kernels(layout: Layout, targets: Sequence[str], has_all_tiles: bool) -> Iter
     files = [  # its name, headers, main loop, forms and targets
         ("wgmma", ["wgmma"], "Wgmma", [struct], hopper),
         ("wgmma_grouped", ["elastic"], "Wgmma", grouped, hopper),
-        ("wgmma_fp8", ["fp8_multiplier"], "Wgmma", [f"Fp8Activations<{struct}>"] * layout.has_fp8_activations, hopper),
+        (
+            "wgmma_fp8",
+            ["fp8_multiplier"],
+            "Wgmma",
+            [f"Fp8Activations<{struct}>"] * layout.has_fp8_activations,
+            hopper,
+        ),
         ("mma", ["mma"], "Mma", [struct, *grouped], nvidia),
         ("mma_older", ["mma"], "Mma", [struct, *grouped], older),
         ("simt", ["simt", "dequantize"], "Simt", [struct, *grouped], targets),
     ]
     for name, headers, loop, forms, own in files:
-        calls = [f"instantiate<{form}, MainLoop::k{loop}, {str(name == 'mma_older').lower()}>()" for form in forms]
+        calls = [
+            f"instantiate<{form}, MainLoop::k{loop}, {str(name == 'mma_older').lower()}>()" for form in forms
+        ]
         calls += [f"instantiate_dequantize<{struct}>()"] * ("dequantize" in headers)
         paths = [*(f"matmul/{header}.cuh" for header in headers), f"layouts/{layout.stem}.h"]
         if own and forms:
-            yield Source(f"{layout.own_stem}_{name}.cu", _text(paths, f"static const bool entered = {' && '.join(calls)};"), own)
+            yield Source(
+                f"{layout.own_stem}_{name}.cu",
+                _text(paths, f"static const bool entered = {' && '.join(calls)};"),
+                own,
+            )
 
 
 def standard_binding(layout: Layout) -> Source:
@@ -57,6 +69,13 @@ def module(extension: str, toolkit_version: str, targets: Sequence[str], digest:
         ["bindings/module.h", *dict.fromkeys(f"layouts/{each.stem}.h" for each in layouts.values())],
         f"const std::vector<NamedLayout> kLayouts{{{rows}}};",
         f'const BuildInfo kBuildInfo{{"{toolkit_version}", "{",".join(targets)}", "{digest}"}};',
-        f'PyMODINIT_FUNC PyInit_{extension}() {{ return create_module("{extension}", {{{", ".join(tables)}}}); }}',
+        f"PyMODINIT_FUNC PyInit_{extension}() {{",
+        f'  return create_module("{extension}", {{{", ".join(tables)}}});',
+        "}",
     )
     return Source(f"{extension}.cpp", text)
+
+
+def digest(text: str) -> Source:
+    """The same for the CPU's extension."""
+    return Source(f"{CPU_EXTENSION}.cpp", f'extern const char kSourceDigest[] = "{text}";\n')

@@ -13,6 +13,11 @@ FOLDER = "awq_ext"
 INSTALLED_SOURCES = "_sources"
 BUILT_FOR = "_built.json"
 
+# The one extension that needs no toolkit. It is not in EXTENSIONS, which are those for a GPU.
+CPU_EXTENSION = "_cpu_ext"
+CPU_SOURCES = ("cpu/matmul.cpp", "cpu/module.cpp")
+CPU_KERNELS = "cpu/kernels.cpp"  # compiled once for each instruction set
+
 
 class Layout(NamedTuple):
     stem: str  # of kernels_py/_formats/STEM.py and awq_ext/layouts/STEM.h
@@ -34,13 +39,22 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    "gemm": Layout("awq_gemm", "_awq_ext", has_own_binding=True, has_grouped_gemm=True, has_fp8_activations=True),
+    "gemm": Layout(
+        "awq_gemm", "_awq_ext", has_own_binding=True, has_grouped_gemm=True, has_fp8_activations=True
+    ),
     "gemv": Layout("awq_gemv", "_awq_ext"),
     "gemv_fast": Layout("awq_gemv_fast", "_awq_v2_ext", has_own_binding=True),
     "gptq": Layout("gptq", "_exl_ext", has_own_binding=True, has_fp8_activations=True),
     "exl2": Layout("exl2", "_exlv2_ext", has_own_binding=True),
     **{  # in the order of Number in tiled.h
-        name: Layout("tiled", "_tiled_ext", has_own_binding=True, has_grouped_gemm=True, has_fp8_activations=name == "fp8", number=name)
+        name: Layout(
+            "tiled",
+            "_tiled_ext",
+            has_own_binding=True,
+            has_grouped_gemm=True,
+            has_fp8_activations=name == "fp8",
+            number=name,
+        )
         for name in ("int8", "int3", "int2", "fp8", "mxfp4", "nvfp4")
     },
 }
@@ -80,7 +94,16 @@ ATTENTION = (
     "bindings/copy_kv.cpp",
     "bindings/ring_attention.cpp",
 )
-DECODE_LOOP = ("bindings/dense_gemv.cpp", "bindings/graph.cpp", "bindings/sample.cpp", "core/graph.cu", "ops/dense_gemv.cu", "ops/sample.cu")
+DECODE_LOOP = (
+    "bindings/dense_gemv.cpp",
+    "bindings/graph.cpp",
+    "bindings/lora.cpp",
+    "bindings/sample.cpp",
+    "core/graph.cu",
+    "ops/dense_gemv.cu",
+    "ops/lora.cu",
+    "ops/sample.cu",
+)
 
 
 class Contents(NamedTuple):

@@ -163,7 +163,11 @@ def _convert(parser: Parser) -> None:
 
 def _bench(parser: Parser) -> None:
     parser.add_argument(
-        "--suite", choices=bench.SUITES, nargs="+", default=["matmul"], help="(default: matmul)"
+        "--suite",
+        choices=[*bench.SUITES, bench.CPU_SUITE],
+        nargs="+",
+        default=["matmul"],
+        help="(default: matmul)",
     )
     parser.add_argument(
         "--dtype",

@@ -74,9 +74,12 @@ class AwqGemvFast(Int4Layout):
             reject("scales", f"a padded row for each group of K = {k}", f"shape {list(scales.shape)}")
         return sizes
 
-    def slabs(self, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int | None) -> Slabs:
+    def group_size_in_a_call(self, k: int, scales: Tensor, group_size: int | None) -> int:
+        return group_size or self._size_from_contents(k, scales)
+
+    def slabs(self, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int) -> Slabs:
         k = qweight.shape[1]
-        groups = k // (group_size or self._size_from_contents(k, scales))
+        groups = k // group_size
         for columns in slab_slices(scales.shape[1], k, qweight.device):
             codes = _unpack_tiles(qweight[words_of(columns, 4)]).unflatten(0, (groups, -1)).float()
             codes.mul_(scales[:groups, None, columns].float()).add_(qzeros[:groups, None, columns].float())

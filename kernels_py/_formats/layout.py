@@ -176,6 +176,10 @@ class Int4Layout(Layout):
         """In any order."""
         return self.unpack(tensors["qweight"], tensors["scales"], tensors["qzeros"], group_size).zeros
 
+    def group_size_in_a_call(self, k: int, scales: Tensor, group_size: int) -> int:
+        """For checked arguments of its op, which may let the caller leave it out."""
+        return group_size
+
     def slabs(self, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int) -> Slabs:
         """W in float32, a run of columns at a time."""
         (k, n), tensors = self.features(qweight), Packed(qweight, scales, qzeros)._asdict()

@@ -1,4 +1,4 @@
-"""Any layout's matmul in plain PyTorch, for every device but CUDA. Arguments have been checked."""
+"""Any layout's matmul in plain PyTorch, for what no kernel takes. Arguments have been checked."""
 
 import torch
 from torch import Tensor
@@ -28,9 +28,7 @@ def matmul(
     """Row j of the weights meets column `sources[j]` of x, or zero if there is no such column."""
     wide = x.float().contiguous()  # a copy, so y may be x
     wide, row_scales = quantize(wide) if activations == FP8_ALWAYS else (wide, None)  # never faster here
-    if sources is not None:
-        width = x.shape[1]
-        wide = torch.nn.functional.pad(wide, (0, 1)).index_select(1, _or_past_the_end(sources, width))
+    wide = gathered(wide, sources)
     bias, residual = (None if each is None else each.float() for each in (fusion.bias, fusion.residual))
     fusion, pair = Fusion(bias, residual, fusion.gate), 2 if fusion.gate else 1  # copies too
     with torch.autocast(x.device.type, enabled=False):  # it would round the weights to 16 bits
@@ -38,6 +36,12 @@ def matmul(
             sums = wide @ weights if row_scales is None else wide @ weights * row_scales
             y[:, columns.start // pair : columns.stop // pair] = fusion.apply(sums, columns)
     return y
+
+
+def gathered(x: Tensor, sources: Tensor | None) -> Tensor:
+    if sources is None:
+        return x
+    return torch.nn.functional.pad(x, (0, 1)).index_select(1, _or_past_the_end(sources, x.shape[1]))
 
 
 def positions(sources: Tensor, k: int) -> Tensor:

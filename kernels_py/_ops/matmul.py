@@ -1,5 +1,6 @@
 """The ops that multiply by one packed matrix."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,11 +21,11 @@ from kernels_py._base.arguments import (
 from kernels_py._build import manifest
 from kernels_py._formats import activations, exl2, gptq, reference
 from kernels_py._formats import awq_gemm as gemm
-from kernels_py._formats.common import Slabs
 from kernels_py._formats.fusion import SCHEMA as FUSION
 from kernels_py._formats.fusion import Fusion
 from kernels_py._formats.layout import Int4Layout
 from kernels_py._formats.registry import INT4_LAYOUTS
+from kernels_py._ops import cpu
 from kernels_py._ops.define import define
 from kernels_py._runtime.native import extension_of_layout
 from kernels_py._runtime.tuning import advisor
@@ -40,9 +41,22 @@ def split_options(
     return Fusion(bias, residual, gate), mode
 
 
-def _multiplying_by(slabs: Callable[..., Slabs], operands: int) -> Callable[..., Tensor]:
+def gemm_matrix(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> cpu.Matrix:
+    k, (groups, n), packed = qweight.shape[0], scales.shape, (qweight, scales, qzeros)
+    return cpu.Matrix("gemm", packed, k, n, k // groups, gemm.slabs(*packed))
+
+
+def _int4_matrix(
+    layout: Int4Layout, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int
+) -> cpu.Matrix:
+    (k, n), packed = layout.features(qweight), (qweight, scales, qzeros)
+    size = layout.group_size_in_a_call(k, scales, group_size)
+    return cpu.Matrix(layout.name, packed, k, n, size, layout.slabs(*packed, size))
+
+
+def _multiplying_by(matrix: Callable[..., cpu.Matrix], operands: int) -> Callable[..., Tensor]:
     def fill(y: Tensor, x: Tensor, *rest: Any) -> Tensor:
-        return reference.matmul(y, x, slabs(*rest[:operands]), None, *split_options(*rest[operands:]))
+        return cpu.matmul(y, x, matrix(*rest[:operands]), None, *split_options(*rest[operands:]))
 
     return fill
 
@@ -97,7 +111,8 @@ def _define_standard(layout: Int4Layout, group_size_type: str = "int") -> Callab
 
     operands = f"Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, {group_size_type} group_size"
     schema = f"{layout.op}({operands}, {FUSION}) -> Tensor"
-    return define(schema, extension_of_layout[layout.name], output, _multiplying_by(layout.slabs, 4))
+    fill = _multiplying_by(functools.partial(_int4_matrix, layout), 4)
+    return define(schema, extension_of_layout[layout.name], output, fill)
 
 
 def _check_gptq(
@@ -134,8 +149,8 @@ def _fill_gptq(
     out: Tensor,
     *options: Any,
 ) -> None:
-    slabs = INT4_LAYOUTS["gptq"].slabs(qweight, scales, qzeros, group_size)
-    reference.matmul(out, x, slabs, sources, *split_options(*options))
+    matrix = _int4_matrix(INT4_LAYOUTS["gptq"], qweight, scales, qzeros, group_size)
+    cpu.matmul(out, x, matrix, sources, *split_options(*options))
 
 
 def _check_exl2(
@@ -160,7 +175,9 @@ def _fill_exl2(
     _: None, x: Tensor, q_weight: Tensor, q_scale: Tensor, chunks: Tensor, sources: Tensor, *rest: Any
 ) -> None:
     _bits, _group_size, _shared_weights, out, *fusion = rest
-    reference.matmul(out, x, exl2.slabs(q_weight, q_scale, chunks), sources, Fusion(*fusion))
+    packed = q_weight, q_scale, chunks
+    matrix = cpu.Matrix("exl2", packed, len(sources), q_weight.shape[1], exl2.CHUNK_ROWS, exl2.slabs(*packed))
+    cpu.matmul(out, x, matrix, sources, Fusion(*fusion))
 
 
 awq_gemm = define(
@@ -168,7 +185,7 @@ awq_gemm = define(
     f"{FUSION}, {activations.SCHEMA}) -> Tensor",
     extension_of_layout["gemm"],
     _gemm_output,
-    _multiplying_by(gemm.slabs, 3),
+    _multiplying_by(gemm_matrix, 3),
 )
 awq_dequantize = define(
     "awq_dequantize(Tensor qweight, Tensor scales, Tensor qzeros) -> Tensor",

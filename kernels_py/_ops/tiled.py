@@ -21,11 +21,10 @@ from kernels_py._base.arguments import (
 )
 from kernels_py._build import manifest
 from kernels_py._formats import activations, reference
-from kernels_py._formats.common import Slabs
 from kernels_py._formats.fusion import SCHEMA as FUSION
 from kernels_py._formats.registry import TILED_LAYOUTS
 from kernels_py._formats.tiled_codes import STAGE
-from kernels_py._ops import grouped
+from kernels_py._ops import cpu, grouped
 from kernels_py._ops.define import define
 from kernels_py._ops.matmul import split_options
 from kernels_py._runtime.native import extensions
@@ -71,10 +70,12 @@ def _check_activations(x: Tensor, qweight: Tensor) -> None:
     expect_dtype("x", x, FLOAT_DTYPES)
 
 
-def _slabs(
+def _matrix(
     qweight: Tensor, scales: Tensor, column_scales: Tensor, number: int, k: int, group_size: int
-) -> Slabs:
-    return TILED_LAYOUTS[NUMBERS[number]].slabs(qweight, scales, column_scales, k, min(group_size, k))
+) -> cpu.Matrix:
+    layout, packed = TILED_LAYOUTS[NUMBERS[number]], (qweight, scales, column_scales)
+    slabs = layout.slabs(*packed, k, min(group_size, k))
+    return cpu.Matrix(layout.name, packed, k, column_scales.shape[0], group_size, slabs)
 
 
 def _gemm_output(x: Tensor, *arguments: Any) -> Tensor:
@@ -96,7 +97,7 @@ def _gemm_output(x: Tensor, *arguments: Any) -> Tensor:
 
 
 def _fill_gemm(y: Tensor, x: Tensor, *arguments: Any) -> Tensor:
-    return reference.matmul(y, x, _slabs(*arguments[:6]), arguments[6], *split_options(*arguments[7:]))
+    return cpu.matmul(y, x, _matrix(*arguments[:6]), arguments[6], *split_options(*arguments[7:]))
 
 
 def _dense_output(*arguments: Any) -> Tensor:
@@ -107,7 +108,7 @@ def _dense_output(*arguments: Any) -> Tensor:
 
 
 def _fill_dense(dense: Tensor, *arguments: Any) -> Tensor:
-    return reference.dequantize(dense, _slabs(*arguments[:6]))
+    return reference.dequantize(dense, _matrix(*arguments[:6]).slabs)
 
 
 def _grouped_output(x: Tensor, *arguments: Any) -> Tensor:
@@ -120,7 +121,9 @@ def _grouped_output(x: Tensor, *arguments: Any) -> Tensor:
 
 def _fill_grouped(y: Tensor, x: Tensor, *arguments: Any) -> Tensor:
     stacks, sizes, slots = arguments[:3], arguments[3:6], grouped.Slots(*arguments[6:])
-    return slots.fill(y, x, len(stacks[0]), lambda expert: _slabs(*(each[expert] for each in stacks), *sizes))
+    return slots.fill(
+        y, x, len(stacks[0]), lambda expert: _matrix(*(each[expert] for each in stacks), *sizes)
+    )
 
 
 _extension = extensions["_tiled_ext"]

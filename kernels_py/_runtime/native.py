@@ -136,8 +136,8 @@ def _why_absent(name: str, gpus: Sequence[str]) -> str:
         others = f", not for {', '.join(gpus)}" if gpus else " only"
         return f"this build holds {name.lstrip('_')} for {', '.join(installed)}{others}"
     return (
-        f"{folders.PACKAGE} holds no compiled kernels ({name}). Either it was built without a "
-        "toolkit, or it is a source checkout that hides the installed package"
+        f"{folders.PACKAGE} holds no compiled kernels ({name}). Either it was built without a GPU "
+        "or a toolkit, or it is a source checkout that hides the installed package"
     )
 
 

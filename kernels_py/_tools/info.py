@@ -10,6 +10,7 @@ import torch
 from kernels_py import _vllm
 from kernels_py._base.arguments import resolve_group_size
 from kernels_py._nn.activations import FP8_LAYOUTS, obstacle_to_fp8
+from kernels_py._runtime import cpu
 from kernels_py._runtime.native import Extension, extension_of_layout, extensions, is_compiling_allowed
 from kernels_py._runtime.plans import Problem
 from kernels_py._runtime.tuning import table
@@ -64,6 +65,7 @@ def _installation(device: torch.device) -> Iterator[Line]:
     yield "torch", torch.__version__
     for name, extension in extensions.items():
         yield from _labelled(name.lstrip("_"), _build_of(extension))
+    yield "CPU", f"matmul kernels in {cpu.instruction_sets[-1]}" if cpu.module else cpu.ABSENCE
     for index in range(torch.cuda.device_count()):
         yield "GPU", options.describe_device(torch.device("cuda", index))
     if not torch.cuda.is_available():
@@ -138,7 +140,10 @@ def _paths(kind: type[Sample], layer: Problem) -> list[str]:
     if reason := kind.misfit(layer.k, layer.n, layer.group_size):
         return [f"does not hold this layer: {reason}"]
     if layer.device.type != "cuda":
-        return [PLAIN]
+        chosen = cpu.instruction_set_for(kind.layout.name, layer.k, layer.n, layer.group_size)
+        return [
+            f"the CPU's kernel in {chosen}" if chosen else "plain PyTorch, which is far slower than a kernel"
+        ]
     if (extension := extension_of_layout[kind.layout.name]).module is None:
         return [_absent(extension)]  # asking for its plans would compile it
     if reason := availability.why_unavailable(kind.layout.name, layer.device):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common import (
+    BINARIES,
     CUDA,
     EXTENSIONS,
     FROM_TORCH,
@@ -78,7 +79,7 @@ def check_file(toolkit: str, wheel: Path) -> Iterator[Finding]:
 def check_binaries(toolkit: str, contents: Path) -> Iterator[Finding]:
     paths = [path for path in contents.rglob("*") if {".so", ".pyd", ".dll"} & set(path.suffixes)]
     binaries = {path.name.partition(".")[0]: path for path in paths}
-    yield exactly("binaries", binaries, EXTENSIONS)
+    yield exactly("binaries", binaries, BINARIES)
     for name, promised in (CUDA_CODE if toolkit in CUDA else ROCM_CODE).items():
         if binary := binaries.get(name):
             code = cuda_code(toolkit, binary) if toolkit in CUDA else rocm_code(binary)

@@ -17,6 +17,7 @@ CUDA = {"cu128": "12.8", "cu130": "13.0"}
 ROCM = {"rocm71": "7.1.1"}  # the newest that torch 2.10 was built for
 TOOLKITS = (*CUDA, *ROCM)
 EXTENSIONS = ("_awq_ext", "_awq_v2_ext", "_exl_ext", "_exlv2_ext", "_awq_ft_ext", "_tiled_ext")
+BINARIES = (*EXTENSIONS, *(() if WINDOWS else ["_cpu_ext"]))
 # torch loads these before any extension is imported. A second copy would not share its state.
 FROM_TORCH = ("libtorch*.so", "libc10*.so", "libamdhip64.so*")
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import EXTENSIONS, WINDOWS, execute, existing_file, run
+from common import BINARIES, WINDOWS, execute, existing_file, run
 
 
 def check(programs: Path) -> None:
@@ -18,7 +18,7 @@ def check(programs: Path) -> None:
         sys.exit(f"awq-kernels check failed with status {result.returncode}")
     # Without a GPU, the command itself passes a build that has no kernels.
     lines = result.stdout.splitlines()
-    if missing := [name for name in EXTENSIONS if f"ok    kernels_py.{name} loads" not in lines]:
+    if missing := [name for name in BINARIES if f"ok    kernels_py.{name} loads" not in lines]:
         sys.exit(f"awq-kernels check did not load {', '.join(missing)}")
 
 

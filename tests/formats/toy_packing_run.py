@@ -45,7 +45,7 @@ def use_in_tools():
     from kernels_py._tools.harness import timing
 
     assert "toy_packing" in command("info", "--layouts", "toy")
-    assert "ok    toy, toy_packing (plain PyTorch)" in command("check")
+    assert "ok    toy, toy_packing (CPU)" in command("check")
 
     cpu, x = torch.device("cpu"), torch.eye(128).half()
     (contender,) = contenders.ours("toy", torch.float16).values()

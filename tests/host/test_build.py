@@ -51,6 +51,35 @@ def test_architecture_lists(arch_list, expected):
     assert ",".join(architectures.parse_cuda(arch_list, CUDA_13)) == expected
 
 
+@pytest.mark.parametrize(
+    ("environ", "gpus", "expected"),
+    [
+        ({}, ["sm_86", "sm_90"], "sm_86,sm_90a"),
+        ({"TORCH_CUDA_ARCH_LIST": " "}, [], ""),
+        ({"TORCH_CUDA_ARCH_LIST": "8.0"}, ["sm_90"], "sm_80"),
+        ({"TORCH_CUDA_ARCH_LIST": "native", "CUDA_VERSION": "13.0"}, ["sm_90"], "sm_90a"),
+        ({"TORCH_CUDA_ARCH_LIST": "all"}, ["sm_90"], None),
+        ({"CUDA_VERSION": "13.0"}, [], None),
+        ({"PYPI_BUILD": "1"}, ["sm_90"], None),
+        ({}, ["sm_130"], None),
+    ],
+)
+def test_a_build_is_for_this_machine_unless_told_otherwise(environ, gpus, expected):
+    chosen = architectures.choose_cuda(architectures.cuda_list(environ), gpus, CUDA_13)
+    assert architectures.serves_all_of_nvidia(chosen) if expected is None else ",".join(chosen) == expected
+
+
+def test_only_the_wider_variants_of_the_cpus_kernels_need_more_than_x86_64(tmp_path):
+    with mock.patch("platform.machine", return_value="x86_64"):
+        commands = commands_of(tmp_path, ["sm_90a"])
+    assert {name for name, line in commands.items() if " -m" in line} == {
+        "host/cpu/avx2.o",
+        "host/cpu/avx512.o",
+    }
+    with mock.patch("platform.machine", return_value="aarch64"):
+        assert not any(" -m" in line for line in commands_of(tmp_path, ["sm_90a"]).values())
+
+
 def test_the_default_list_stops_where_the_toolkit_does():
     assert ",".join(architectures.parse_cuda(None, {70, 75, 80, 90})) == "sm_75,sm_80,sm_90a,compute_90"
 
@@ -112,6 +141,7 @@ def commands_of(folder, targets, sources=ROOT / manifest.FOLDER, toolkit=CUDA, *
     build = Build(toolkit, sources, folder)
     for name in manifest.EXTENSIONS:
         build.add(name, targets, **options)
+    build.add_cpu()
     build.write()
     return dict(re.findall(r"build (\S+): .*\n  line = (.*)", (folder / "build.ninja").read_text()))
 
@@ -125,9 +155,10 @@ def test_a_changed_source_changes_no_command_and_only_the_modules_files(tmp_path
     with (sources / "ops/norm.cu").open("a") as norm:
         norm.write("// a comment\n")
     assert commands_of(folder, [target], sources, toolkit) == before
-    assert {file.stem for file in folder.glob("generated/*") if file.stat().st_mtime} == set(
-        manifest.EXTENSIONS
-    )
+    assert {file.stem for file in folder.glob("generated/*") if file.stat().st_mtime} == {
+        *manifest.EXTENSIONS,
+        manifest.CPU_EXTENSION,
+    }
 
 
 def headers_of(source, folder):
@@ -302,6 +333,7 @@ def test_every_source_is_compiled_once(tmp_path):
     folder = ROOT / manifest.FOLDER
     on_disk = [str(path) for path in folder.rglob("*") if path.suffix in (".cu", ".cpp")]
     compiled = re.findall(r" -c (\S+)", " ".join(commands_of(tmp_path, ["sm_90a"]).values()))
+    on_disk += [str(folder / manifest.CPU_KERNELS)] * (len(flags.instruction_sets()) - 1)
     assert sorted(each for each in compiled if each.startswith(str(folder))) == sorted(on_disk)
 
 

@@ -54,7 +54,7 @@ class Release:
     def __init__(self, folder):
         self.folder, self.toolkit, self.version, self.tags = folder, "cu128", f"{__version__}+cu128", LINUX
         self.code = dict.fromkeys(EXTENSIONS, FROM_TURING) | {"_awq_v2_ext": FROM_AMPERE}
-        self.other_files, self.rpath, self.abi3_violation = {}, "", ""
+        self.other_files, self.rpath, self.abi3_violation = {"kernels_py/_cpu_ext.abi3.so": ""}, "", ""
         self.sym_tag, self.libraries = "manylinux_2_28_x86_64", ["libtorch_cpu.so"]
 
     def execute(self, *command, capture):
@@ -118,6 +118,7 @@ def test_missing_or_extra_code_fails(release, name, code):
         ("tags", "cp311-cp311-manylinux_2_28_x86_64", "name"),
         ("code", {"_awq_ext": FROM_TURING}, "binaries"),
         ("other_files", {"autoawq_kernels.libs/libamdhip64-0a1b.so.7": ""}, "binaries"),
+        ("other_files", {}, "binaries"),
         ("rpath", "/project/build/lib", "RPATH"),
         ("sym_tag", "manylinux_2_31_x86_64", "auditwheel's tag"),
         ("sym_tag", "linux_x86_64", "auditwheel's tag"),
@@ -155,11 +156,11 @@ def fake_command(folder, loaded, status):
 
 
 def test_the_smoke_test_needs_success_and_every_extension(tmp_path):
-    smoke.check(fake_command(tmp_path, EXTENSIONS, 0))
+    smoke.check(fake_command(tmp_path, [*EXTENSIONS, "_cpu_ext"], 0))
     with pytest.raises(SystemExit, match=r"did not load _tiled_ext$"):
-        smoke.check(fake_command(tmp_path, EXTENSIONS[:-1], 0))
+        smoke.check(fake_command(tmp_path, [*EXTENSIONS[:-1], "_cpu_ext"], 0))
     with pytest.raises(SystemExit, match="status 1"):
-        smoke.check(fake_command(tmp_path, EXTENSIONS, 1))
+        smoke.check(fake_command(tmp_path, [*EXTENSIONS, "_cpu_ext"], 1))
 
 
 def asset(wheel):

@@ -87,7 +87,7 @@ def test_check_passes_and_names_the_device(cli, device):
             assert f"note  {layout} was not run: " in out
             continue
         for function, loop in itertools.product(
-            functions, ["mma", "simt"] if "cuda" in str(device) else ["plain PyTorch"]
+            functions, ["mma", "simt"] if "cuda" in str(device) else ["CPU"]
         ):
             assert f"ok    {layout}, {function} ({loop})" in out
     assert set(re.findall(r"ok    \w+, (\w+)", out)) >= set(OTHER_FUNCTIONS)

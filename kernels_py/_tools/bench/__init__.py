@@ -7,7 +7,7 @@ import torch
 from kernels_py._runtime.native import extension_of_layout
 from kernels_py._runtime.plans import force_main_loop
 from kernels_py._runtime.tuning import table
-from kernels_py._tools.bench import attention, elementwise, experts, matmul, model, step
+from kernels_py._tools.bench import attention, cpu, elementwise, experts, matmul, model, step
 from kernels_py._tools.harness import options
 
 SUITES = {
@@ -18,6 +18,7 @@ SUITES = {
     "step": step,
     "model": model,
 }
+CPU_SUITE = "cpu"
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -25,11 +26,18 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--chart draws the matmul suite, which --suite leaves out")
     if arguments.activations and {"matmul", "model"}.isdisjoint(arguments.suite):
         raise ValueError("--activations is for the matmul and model suites, which --suite leaves out")
+    if CPU_SUITE in arguments.suite:
+        if set(arguments.suite) != {CPU_SUITE}:
+            raise ValueError("the cpu suite runs alone, since the others need a GPU")
+        cpu.report(arguments)
+        return 0
     # Each suite refuses bad options here, before any has spent time.
     reports = [SUITES[name].prepare(arguments) for name in dict.fromkeys(arguments.suite)]
     device = options.choose_device(arguments.device)
     if device.type != "cuda":
-        raise ValueError("the benchmark needs a CUDA GPU; `awq-kernels info` says what torch sees")
+        raise ValueError(
+            "the benchmark needs a CUDA GPU, but for `--suite cpu`; `awq-kernels info` says what torch sees"
+        )
     options.expect_activations(arguments.activations, device, arguments.main_loop)
     build = extension_of_layout["gemm"].require().build_info()
     print(f"Microseconds per call on {options.describe_device(device)}")

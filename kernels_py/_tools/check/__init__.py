@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 
 from kernels_py._nn.activations import obstacle_to_fp8
+from kernels_py._runtime import cpu
 from kernels_py._runtime.native import extensions
-from kernels_py._tools.check import attention, elementwise, experts, fp8, matmul
+from kernels_py._tools.check import attention, elementwise, experts, fp8, lora, matmul
 from kernels_py._tools.check.cases import Case
 from kernels_py._tools.harness import availability, options
 
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"note  FP8 activations were not run: {reason}")
     else:
         passed &= _report_cases(fp8.cases(device))
-    for family in experts, elementwise, attention:
+    for family in experts, elementwise, attention, lora:
         passed &= _report_cases(family.cases(device))
     caveat = "" if device.type == "cuda" else "; no GPU kernel was run"
     print(f"{'Passed' if passed else 'Failed'} on {options.describe_device(device)}{caveat}.")
@@ -34,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _report_extensions(device: torch.device) -> bool:
+    print(f"ok    {cpu.NAME} loads" if cpu.module else f"note  {cpu.ABSENCE}")
     sound = True
     for name, extension in extensions.items():
         if extension.module is not None:

@@ -90,7 +90,7 @@ def _matmuls(
             Problem(device, ids.numel(), k, n, group_size, dtype, scale_dtype, experts=EXPERTS)
         ):
             yield Case(
-                f"experts, grouped_gemm_forward ({loop or 'plain PyTorch'})",
+                f"experts, grouped_gemm_forward ({loop or 'CPU'})",
                 f"{name_of(dtype)} x, T = {tokens}, mul_weights = {weighted}, {layer}",
                 functools.partial(on_loop, loop, grouped_gemm, *arguments),
                 expected.to(dtype),
@@ -119,7 +119,7 @@ def _gated(
         slots = torch.ones(ids.shape, device=device), *Routing.expected(ids.to(device), EXPERTS), False, gate
         for loop in loops_of(Problem(device, ids.numel(), *sizes, dtype, scale_dtype, experts=EXPERTS)):
             yield Case(
-                f"experts, gated grouped GEMM ({loop or 'plain PyTorch'})",
+                f"experts, gated grouped GEMM ({loop or 'CPU'})",
                 f"{name_of(dtype)} x, T = {tokens}, gate = {GATES[gate]}",
                 functools.partial(on_loop, loop, awq_grouped_gemm, x.to(device, dtype), *tensors, *slots),
                 *rounded(exact, dtype, error),

@@ -46,7 +46,7 @@ def cases(name: str, kind: type[Sample], device: torch.device) -> Iterator[Case]
             matmul = sample.bind(function, *tensors)
             for loop, m in itertools.product(loops, ROWS):
                 yield Case(
-                    f"{name}, {function} ({loop or 'plain PyTorch'})",
+                    f"{name}, {function} ({loop or 'CPU'})",
                     f"{name_of(dtype)} x, M = {m}, {layer}",
                     functools.partial(on_loop, loop, matmul, x[-m:]),
                     expected[-m:],
