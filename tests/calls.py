@@ -14,6 +14,7 @@ import torch
 import awq_ext
 import packers
 from allocations import GuardBands
+from kernels_py._ops.lora import add_lora
 from kernels_py._ops.norm import add_rms_norm
 from kernels_py._runtime.plans import Problem
 from support import BF16, FP16, UNIT_ROUNDOFF, amid_poison, assert_same, poison_next_output
@@ -198,6 +199,53 @@ class Activation(Call):
         roundings = exp_roundings(gate) / (1 + gate.exp()) + 1 + 4 + 2
         underflow = torch.where(gate < math.log(TINY), exact.abs(), ROUNDING * TINY * (1 + up.abs()))
         assert_rounded_once(results[0], exact, roundings * ROUNDING * exact.abs() + underflow)
+
+
+class Lora(Call):
+    """`parts` are pairs of a width and a rank. A rank of None leaves that part without an adapter."""
+
+    function, optional = staticmethod(add_lora), ("a0", "b0", "a1", "b1", "a2", "b2", "residual")
+
+    def __init__(self, device, m, k, parts, dtype=FP16, is_wide=True, is_interleaved=False, gate=0):
+        def normal(*shape, dtype=dtype):
+            return torch.randn(shape, device=device).to(dtype)
+
+        parts = [*parts, (0, None), (0, None)][:3]
+        n, own = sum(width for width, _ in parts), FP32 if is_wide else dtype
+        self.arguments = {"y": normal(m, n), "x": normal(m, k)}
+        for i, (width, rank) in enumerate(parts):
+            self.arguments |= {
+                f"a{i}": None if rank is None else normal(rank, k, dtype=own),
+                f"b{i}": None if rank is None else normal(width, rank, dtype=own),
+                f"scale{i}": (1 + i) / (1 + k * (rank or 0)) ** 0.5,
+            }
+        self.arguments |= {"width1": parts[1][0], "width2": parts[2][0], "is_interleaved": is_interleaved}
+        self.arguments |= {"residual": None if gate else normal(m, n), "gate": gate}
+
+    @staticmethod
+    def check(results, y, x, width1, width2, is_interleaved, residual, gate, **adapters):
+        columns = torch.arange(y.shape[1], device=y.device)
+        parts = columns.split([len(columns) - width1 - width2, width1, width2])
+        parts = (columns[0::2], columns[1::2]) if is_interleaved else parts
+        added = torch.zeros_like(y) if residual is None else residual
+        exact, sizes = y.double() + added, y.double().abs() + added.abs()
+        roundings = 4  # the scale, its product and two sums
+        for i, part in enumerate(parts):
+            a, b, scale = (adapters[f"{name}{i}"] for name in ("a", "b", "scale"))
+            if a is not None:
+                exact[:, part] += scale * x.double() @ a.double().T @ b.double().T
+                sizes[:, part] += abs(scale) * x.double().abs() @ a.double().abs().T @ b.double().abs().T
+                roundings = max(roundings, 4 + sum_roundings(x.shape[1]) + sum_roundings(len(a)))
+        slack = roundings * ROUNDING * sizes
+        if gate:
+            (gates, factors), (of_gates, of_factors) = ([t[:, p] for p in parts[:2]] for t in (exact, slack))
+            exponents = gates if gate == 1 else 2 * (2 / math.pi) ** 0.5 * (gates + 0.044715 * gates**3)
+            exact = (active := gates * exponents.sigmoid()) * factors
+            # Neither activation is steeper than 1.13. GELU's exponent takes five roundings.
+            slack = 1.13 * of_gates * (factors.abs() + of_factors) + active.abs() * of_factors + TINY
+            slack += (exp_roundings(exponents) + 5 * exponents.abs() + 8) * ROUNDING * exact.abs()
+        assert results[0].dtype == x.dtype
+        assert_rounded_once(results[0], exact, slack)
 
 
 class Rotary(Call):
@@ -483,6 +531,7 @@ SAMPLES = {
     "summed-norm": lambda device: SummedNorm(device, (9, 3, 128)),
     "activation": lambda device: Activation(device, (9, 3, 64)),
     "rotary": lambda device: Rotary(device, (9, 3)),
+    "lora": lambda device: Lora(device, 9, 128, [(64, 8), (32, None)], is_wide=False),
     "topk": lambda device: TopK(device, 9, 64, 4),
     "align": lambda device: Align(device, uniform_ids(9, 4, 3), 3, 8),
     "grouped": lambda device: Grouped(Experts(4, 256, 64, 64, device), uniform_ids(9, 2, 4)),

@@ -9,7 +9,7 @@ import torch
 import attention_cases
 import kinds
 from attention_calls import CopyKv, attention_of
-from calls import Activation, Align, Experts, Grouped, Norm, Rotary, SummedNorm, TopK, skewed_ids
+from calls import Activation, Align, Experts, Grouped, Lora, Norm, Rotary, SummedNorm, TopK, skewed_ids
 from fp8_calls import Fp8Matmul, Fp8Weights
 from matmul_calls import Dequantize, Fused, TiledDequantize, TiledExperts, TiledGrouped, matmul_with
 from step_calls import DenseGemv, Guesses, RingStep, Sample, SlotSum
@@ -110,6 +110,8 @@ OPS = {
     "fp8-step-attention": Entry(functools.partial(ring, 3, is_fp8=True)),
     "slot-sum": Entry(lambda r: SlotSum(r.device, r.dtype, r.tokens)),
     "dense-gemv": Entry(lambda r: DenseGemv(r.device, r.dtype, r.tokens)),
+    "lora": Entry(lambda r: Lora(r.device, r.tokens, 1100, [(72, 16), (9, None), (40, 3)], r.dtype)),
+    "gated-lora": Entry(lambda r: Lora(r.device, r.tokens, 64, [(40, 8)] * 2, r.dtype, False, True, 1)),
     "sample": Entry(lambda r: Sample(r.device, r.tokens, 1000, r.dtype)),
     "copy": Entry(functools.partial(copy, None, None)),
     "copy-to-fp8": Entry(functools.partial(copy, None, torch.uint8)),

@@ -7,7 +7,7 @@ import torch
 import attention_cases
 import kinds
 from attention_calls import CopyKv, attention_of
-from calls import FP32, Activation, Align, Experts, Grouped, Norm, Rotary, TopK, skewed_ids, uniform_ids
+from calls import FP32, Activation, Align, Experts, Grouped, Lora, Norm, Rotary, TopK, skewed_ids, uniform_ids
 from fp8_calls import Fp8Matmul, Fp8Weights, has_fp8
 from kernels_py._runtime.plans import Override, overriding
 from matmul_calls import Dequantize, TiledExperts, TiledGrouped, matmul_with
@@ -193,6 +193,15 @@ def step(draw, device):
     return draw.choice(makers)()
 
 
+def lora(draw, device):
+    count = draw.randint(1, 3)
+    is_interleaved, gate = (count == 2 and draw.random() < 0.5), draw.randrange(3) * (count == 2)
+    widths = [size(draw, 600)] * 2 if is_interleaved or gate else [size(draw, 600) for _ in range(count)]
+    parts = [(width, draw.choice([None, 8, 16, 64, size(draw, 300)])) for width in widths]
+    dtype, is_wide = draw.choice([FP16, BF16]), draw.random() < 0.5
+    return Lora(device, tokens(draw, 40), size(draw, 5000), parts, dtype, is_wide, is_interleaved, gate)
+
+
 SHARES = {matmul: 60, grouped: 10, attention: 12, dequantize: 3, copy: 2} | {
     norm: 3,
     activation: 2,
@@ -200,6 +209,7 @@ SHARES = {matmul: 60, grouped: 10, attention: 12, dequantize: 3, copy: 2} | {
     topk: 2,
     align: 3,
     step: 8,
+    lora: 3,
     fp8_matmul: 10,
 }
 

@@ -6,6 +6,7 @@ import pickle
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from kernels_py import FP8Cache, cuda_graphs, load_model
 from kernels_py._hf.decode import decoder, generate, rings, steps
 from kernels_py._hf.decode.generate import fast_path_of
 from kernels_py._hf.decode.lane import Lane
+from kernels_py._hf.decode.snapshot import Snapshot
 from support import FP16, assert_same, refused, relative_error
 
 
@@ -405,6 +407,17 @@ def test_other_weights_are_loaded_between_calls(tmp_path, device, kind):
     turn(model, first.twin(device), padded_prompt(device))
     model.load_state_dict(load_model(second.packed, device="cpu").state_dict())
     turn(model, second.twin(device), padded_prompt(device))
+
+
+def test_only_a_streamer_with_the_users_code_has_the_model_checked_at_each_step(model, device, monkeypatch):
+    tokenizer, prompt = mock.Mock(**{"decode.return_value": ""}), padded_prompt(device, [0])
+    stock, edited = (transformers.TextIteratorStreamer(tokenizer) for _ in range(2))
+    edited.on_finalized_text = lambda *_, **__: None
+    model.generate(**prompt, max_new_tokens=2)
+    for streamer, checks in (stock, 1), (edited, 5), (Streamer(), 5):
+        monkeypatch.setattr(Snapshot, "is_current", is_current := mock.Mock(return_value=True))
+        model.generate(**prompt, max_new_tokens=5, streamer=streamer)
+        assert is_current.call_count == checks
 
 
 def test_an_adapter_that_is_switched_within_a_call(model, device, counts):

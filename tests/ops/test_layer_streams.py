@@ -27,7 +27,7 @@ def test_one_graph_serves_every_routing(route, tokens):
         moe.check(steps, x, logits)
 
 
-@pytest.mark.parametrize("sample", ["norm", "summed-norm", "activation", "rotary", "topk", "grouped"])
+@pytest.mark.parametrize("sample", ["norm", "summed-norm", "activation", "rotary", "lora", "topk", "grouped"])
 def test_a_kernel_launched_with_pdl_waits_for_the_one_before(sample):
     """Its tensors, all but indices, lie in the output of a matmul, which lets the next kernel start."""
     call, writer = SAMPLES[sample]("cuda"), Gptq(4096, 2048, 128, "cuda")

@@ -6,7 +6,7 @@ import torch
 import kinds
 from attention_calls import CopyKv, attention_of
 from attention_cases import Plain
-from calls import Activation, Align, Experts, Grouped, Norm, Rotary, TopK, uniform_ids
+from calls import Activation, Align, Experts, Grouped, Lora, Norm, Rotary, TopK, uniform_ids
 from kernels_py import QuantLinear
 from kernels_py._formats.registry import LAYOUTS
 from matmul_calls import matmul_with
@@ -37,6 +37,10 @@ def rotary(device):
 
 def align(device):
     return Align(device, uniform_ids(1, 1, 2), 2)
+
+
+def lora(device):
+    return Lora(device, 1, 8, [(8, 1)])
 
 
 def all_of(names, *shape):
@@ -86,6 +90,10 @@ TOO_LARGE = [
     ("rows", ROWS, ROWS + 1, lambda d: Norm(d, (1, 8)), all_of("x out", ROWS + 1, 8)),
     ("d", WIDTH, WIDTH + 1, lambda d: Activation(d, (8,)), {"x": (2 * WIDTH + 2,), "out": (WIDTH + 1,)}),
     ("rows", ROWS, ROWS + 1, lambda d: Activation(d, (1, 8)), {"x": (ROWS + 1, 16), "out": (ROWS + 1, 8)}),
+    ("M", ROWS, ROWS + 1, lora, all_of("x y residual", ROWS + 1, 8)),
+    ("K", DEPTH, DEPTH + 1, lora, all_of("x a0", 1, DEPTH + 1)),
+    ("N", WIDTH, WIDTH + 1, lora, all_of("y residual", 1, WIDTH + 1)),
+    ("R", DEPTH, DEPTH + 1, lora, {"a0": (DEPTH + 1, 8), "b0": (8, DEPTH + 1)}),
     ("T", ROWS, ROWS + 1, rotary, {"positions": (ROWS + 1,)} | all_of("query key", ROWS + 1, 1, 64)),
     ("elements of a token", WIDTH, WIDTH + 64, rotary, {"query": (1, WIDTH // 64, 64)}),
     ("T", WIDTH, WIDTH + 1, attention, all_of("keys values", 1, 1, WIDTH + 1, 64)),

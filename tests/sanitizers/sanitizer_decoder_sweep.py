@@ -12,6 +12,7 @@ import torch
 
 import awq_ext
 import awq_ft_ext
+from calls import Lora
 from kernels_py import decode_attention
 from kernels_py._ops.attention import decode_attention as masked_attention
 from kernels_py._ops.copy_kv import copy_kv
@@ -114,6 +115,11 @@ def steps():
             DenseGemv("cpu", dtype, 9, 77),
             DenseGemv("cpu", dtype, 9, 2056, True),
         ]
+        for rows, is_wide in itertools.product([1, 5], [False, True]):
+            calls += [
+                Lora("cpu", rows, 1032, [(77, 16), (3, None), (9, 3)], dtype, is_wide),
+                Lora("cpu", rows, 77, [(13, 136), (13, 5)], dtype, is_wide, is_wide, 1),
+            ]
     for call in calls:
         yield (
             call.function,

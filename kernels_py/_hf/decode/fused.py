@@ -1,11 +1,12 @@
 """Modules that compute a recognised form in few launches. They serve only a shadow, which nobody edits."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kernels_py._hf.decode.projection import projections_of
 from kernels_py._hf.decode.rings import NO_NORM, NO_ROTATION
 from kernels_py._hf.forms.attention import AttentionForm
 from kernels_py._hf.forms.block import BlockForm, Forwarded
@@ -15,7 +16,6 @@ from kernels_py._hf.forms.norm import NormForm
 from kernels_py._hf.forms.probe import Place, by_place, call, expect, first_of
 from kernels_py._hf.modules.blocks import gated
 from kernels_py._hf.modules.joined import groups_in
-from kernels_py._hf.modules.linear import PackedLinear
 from kernels_py._nn.norm import rms_norm
 from kernels_py._ops.dense_gemv import dense_gemv
 from kernels_py._ops.routing import sum_slots, topk_softmax
@@ -84,55 +84,45 @@ class FusedMoe(_Branch):
 
 
 class _Projecting(_Branch):
-    """Linear layers on one input, something between, and a linear layer whose matmul adds the residual."""
+    """Linear layers on one input, something between, and a linear layer that adds the residual."""
 
-    def __init__(self, module: nn.Module, inputs: Sequence[str], output: str) -> None:
+    def __init__(self, module: nn.Module, inputs: Sequence[str], output: str, dtype: torch.dtype) -> None:
         super().__init__()
         self._parts = (module,)  # in a tuple, so that it is no child
-        self._inputs: list[Any] = [module.get_submodule(name) for name in inputs]
-        self._groups, first, last = groups_in(module), self._inputs[0], module.get_submodule(output)
-        is_joined = isinstance(first, PackedLinear) and first.siblings.are_joined
-        is_whole = is_joined and first.siblings.members == self._inputs
-        self._joined = [first.matmul] if is_whole else []
-        self._is_interleaved = is_whole and first.siblings.are_interleaved
-        self._is_last_packed = isinstance(last, PackedLinear) and not last.siblings.are_joined
-        self._last: list[Any] = [last.matmul if self._is_last_packed else last]
+        self._first = projections_of([module.get_submodule(name) for name in inputs], dtype)
+        [self._last] = projections_of([module.get_submodule(output)], dtype)
+        self._groups = [] if self._first[0].is_joined else groups_in(module)
 
     def project(self, x: Tensor) -> list[Tensor]:
         """One tensor, if one matmul gives all."""
-        for group in self._groups if not self._joined else ():
+        for group in self._groups:
             group.open(self._parts[0], True)
         try:
-            return [layer.forward(x) for layer in self._joined or self._inputs]
+            return [projection(x) for projection in self._first]
         finally:
-            for group in self._groups if not self._joined else ():
+            for group in self._groups:
                 group.close()
-
-    def finish(self, inner: Tensor, residual: Tensor | None) -> Tensor:
-        if self._is_last_packed:
-            return cast(Tensor, self._last[0].forward(inner, residual=residual))
-        return cast(Tensor, self._last[0](inner) if residual is None else self._last[0](inner) + residual)
 
 
 class FusedMlp(_Projecting):
-    def __init__(self, module: nn.Module, form: MlpForm) -> None:
-        super().__init__(module, form.inputs, form.output)
+    def __init__(self, module: nn.Module, form: MlpForm, dtype: torch.dtype) -> None:
+        super().__init__(module, form.inputs, form.output, dtype)
         self._activation = form.activation
 
     def run(self, arguments: dict[Place, Any], residual: Tensor | None) -> Tensor:
         [x] = arguments.values()
-        if self._is_interleaved:
-            return self.finish(self._joined[0].forward(x, gate=self._activation), residual)
+        if self._first[0].can_gate:
+            return self._last(self._first[0](x, gate=self._activation), residual)
         parts = self.project(x)
         if len(parts) == 1 and self._activation == "silu":
-            return self.finish(gated(parts[0]), residual)
+            return self._last(gated(parts[0]), residual)
         gate, factor = parts if len(parts) == 2 else parts[0].chunk(2, -1)
-        return self.finish(ACTIVATIONS[self._activation](gate) * factor, residual)
+        return self._last(ACTIVATIONS[self._activation](gate) * factor, residual)
 
 
 class FusedAttention(_Projecting):
-    def __init__(self, module: nn.Module, form: AttentionForm) -> None:
-        super().__init__(module, form.inputs, form.output)
+    def __init__(self, module: nn.Module, form: AttentionForm, dtype: torch.dtype) -> None:
+        super().__init__(module, form.inputs, form.output, dtype)
         norms: list[Any] = [module.get_submodule(name) for name in form.norms]
         expect(all(isinstance(norm, FusedNorm) for norm in norms), "its norms of q and k are not RMSNorm")
         self._form, self._norms, self._head_norm = form, norms, NO_NORM
@@ -158,7 +148,7 @@ class FusedAttention(_Projecting):
             (cos, sin), columns = arguments[form.rotation.place], form.rotation.columns
             rotation = cos[..., columns], sin[..., columns], form.rotation.is_interleaved
         ring = arguments[form.cache_place].layers[form.layer]
-        return self.finish(ring.attend(*heads, form.scores, rotation, self._head_norm).flatten(2), residual)
+        return self._last(ring.attend(*heads, form.scores, rotation, self._head_norm).flatten(2), residual)
 
 
 class FusedBlock(nn.Module):

@@ -142,10 +142,12 @@ def _run(path: FastPath, name: str, ids: Tensor, **kwargs: Any) -> Any:
         guesser = None if name == "_sample" else _guesser(request, decoder, assistance)
         if name == "_sample" or guesser:
             steps = Steps(request, decoder, request.chooser(len(ids)))
+            # With adapters, a look at every module takes longer than a step.
+            is_unchanged = snapshot.is_current if request.calls_the_user else lambda: True
             try:
                 if guesser:
-                    return decode_guessing(request, steps, guesser, snapshot.is_current)
-                return decode(request, steps, snapshot.is_current)
+                    return decode_guessing(request, steps, guesser, is_unchanged)
+                return decode(request, steps, is_unchanged)
             except torch.OutOfMemoryError:
                 steps.leave_lane(False)
                 decoder.drop_lanes()  # for the caller's next try

@@ -12,6 +12,7 @@ from kernels_py._hf.decode.cache import FP8Cache, cache_argument
 from kernels_py._hf.decode.chooser import GREEDY, Chooser
 from kernels_py._hf.decode.rings import MOST_TOKENS
 from kernels_py._hf.decode.trial import EMPTY_LAYER, KV_LAYERS, RECURRENT_LAYER
+from kernels_py._hf.modules.edits import is_stock
 
 # In the order of the op's settings, each with its attribute.
 _WARPERS = (
@@ -21,6 +22,13 @@ _WARPERS = (
     (transformers.MinPLogitsWarper, "min_p"),
 )
 _CALLS_THE_USER = (transformers.PrefixConstrainedLogitsProcessor,)
+_CALLBACK_METHODS = ("put", "on_finalized_text", "__call__")
+
+
+def _is_stock(callback: Any) -> bool:
+    """Whether a streamer or a criterion is transformers' own, and has none of the user's methods."""
+    methods = (getattr(callback, name, None) for name in _CALLBACK_METHODS)
+    return type(callback).__module__.startswith("transformers.") and all(map(is_stock, methods))
 
 
 class Request:
@@ -58,6 +66,7 @@ class Request:
         self.pad = int(config._pad_token_tensor) if self.pads and config._pad_token_tensor is not None else -1
 
         self.calls_back = bool(self.criteria) or streamer is not None
+        self.calls_the_user = not all(map(_is_stock, [*self.criteria, *[streamer] * (streamer is not None)]))
         self.needs_logits = bool(self.processors) or self.keeps_scores or self.keeps_logits
         self.keeps_cache = bool(
             config.return_dict_in_generate or getattr(self.cache, "_is_user_defined", False)

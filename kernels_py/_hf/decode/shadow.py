@@ -21,6 +21,7 @@ from kernels_py._hf.decode.fused import (
 from kernels_py._hf.decode.snapshot import Volatile
 from kernels_py._hf.forms.attention import attention_form
 from kernels_py._hf.forms.block import block_form
+from kernels_py._hf.forms.lora import is_peft_wrapper, lora_form
 from kernels_py._hf.forms.mlp import mlp_form
 from kernels_py._hf.forms.moe import moe_form
 from kernels_py._hf.forms.norm import may_be_a_norm, norm_form
@@ -106,7 +107,8 @@ def fuse(shadow: Any, calls: dict[str, Called], has_rings: bool) -> dict[str, st
             with failing_as_unlike():
                 replacement = _fused(module, path, calls, has_rings, module is head)
         except UnlikeError as error:
-            verdicts[path] = f"transformers' code, since {error}"
+            owner = "peft's" if is_peft_wrapper(module) else "transformers'"
+            verdicts[path] = f"{owner} code, since {error}"
             continue
         if replacement is not None:
             parent, _, name = path.rpartition(".")
@@ -120,6 +122,9 @@ def _fused(
     """None for what resembles no form."""
     arguments, output = calls[path]
     x, y = next((each for each in arguments.values() if isinstance(each, Tensor)), None), first_of(output)
+    if x is not None and is_peft_wrapper(module):
+        lora_form(module, x.dtype)  # only for the verdict: its parent fuses it
+        return None
     has_linears = sum(width_of_linear(child) is not None for child in module.children()) > 1
     takes_a_cache = any(isinstance(each, Cache) for each in arguments.values())
     experts = [name for name, child in module.named_children() if isinstance(child, PackedExperts)]
@@ -140,7 +145,7 @@ def _fused(
         return (FusedLayerNorm if norm.centers else FusedNorm)(module, norm)
     if has_linears and takes_a_cache:
         expect(has_rings, "the model has its own attention")
-        return FusedAttention(module, attention_form(module, arguments))
+        return FusedAttention(module, attention_form(module, arguments), x.dtype)
     expect(output is y, "it returns more than a tensor")
     expect(len(arguments) == 1 or not (has_linears or experts), "it takes more than a tensor")
     if experts:
@@ -148,7 +153,7 @@ def _fused(
         expect(module.get_submodule(form.router).weight.dtype == x.dtype, "its router is of another type")
         return FusedMoe(module, form)
     if has_linears:
-        return FusedMlp(module, mlp_form(module, x.shape[-1]))
+        return FusedMlp(module, mlp_form(module, x.shape[-1]), x.dtype)
     outputs = {name: calls[key].output for name in module._modules if (key := f"{path}.{name}") in calls}
     extras = {name: len(each) - 1 if isinstance(each, tuple) else 0 for name, each in outputs.items()}
     return FusedBlock(module, block_form(module, arguments, extras))

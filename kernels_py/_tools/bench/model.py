@@ -1,6 +1,7 @@
 """A whole model of Llama-3-8B's shape in transformers, against its dense twin."""
 
 import argparse
+import importlib.util
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,8 +24,8 @@ SHAPE = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
-MODES = ("eager", "graph", "compile")
-BATCHES, LONG_PROMPT = (1, 16), 2048
+MODES = ("eager", "graph", "compile", "adapter")
+BATCHES, LONG_PROMPT, ADAPTER_RANK = (1, 16), 2048, 16
 # Between the two models' logits. Both round in 16 bits through every block, and a wrong layer gives about 1.
 MOST_ERROR = {torch.float16: 0.03, torch.bfloat16: 0.25}
 # FP8's errors in a block's four matmuls, as if each came anew on the whole residual stream.
@@ -73,12 +74,35 @@ def _report(arguments: argparse.Namespace, device: torch.device) -> None:
     rows = {
         f"{mode}, batch {batch}": compare(models.decode, mode, batch)
         for mode in dict.fromkeys(arguments.modes)
+        if mode != "adapter"
         for batch in BATCHES
     }
     if rows:
         print_table("Tokens a second", columns, rows)
     if "graph" in arguments.modes:
         print_table("Milliseconds", columns[:1], {name: [ms] for name, ms in models.chat(packed).items()})
+    if "adapter" in arguments.modes:
+        _report_adapter(packed)
+
+
+def _report_adapter(model: Any) -> None:
+    """The model keeps the adapter."""
+    from kernels_py._tools.bench import models
+
+    if importlib.util.find_spec("peft") is None:
+        print("\nAn adapter was not timed, since peft is not installed.")
+        return
+    plain = {batch: models.decode(model, "graph", batch) for batch in BATCHES}
+    adapted, rows = models.with_adapter(model, ADAPTER_RANK), {}
+    for batch, (before, unadapted) in plain.items():
+        after, logits = models.decode(adapted, "graph", batch)
+        expected = models.forced_logits(adapted, batch, disable_compile=True).float()
+        error, effect = (float((each - expected).norm() / expected.norm()) for each in (logits, unadapted))
+        if not error < min(MOST_ERROR[model.dtype], effect / 2):
+            raise RuntimeError(f"wrong result: the logits differ from those of peft's code by {error:.1%}")
+        rows[f"rank {ADAPTER_RANK}, batch {batch}"] = [after, before, after / before, 100 * error]
+    columns = [("with LoRA", 1), ("without", 1), ("ratio", 2), ("% off peft's logits", 2)]
+    print_table("Tokens a second", columns, rows)
 
 
 def _report_fp8(plain: Any, with_fp8: Any) -> None:

@@ -34,6 +34,16 @@ def dense_twin(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
     return model.eval()
 
 
+def with_adapter(model: Any, rank: int) -> Any:
+    """A random LoRA on every linear layer of its blocks, in float32 as peft makes it."""
+    import peft
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", r=rank, lora_alpha=rank, init_lora_weights=False
+    )
+    return peft.get_peft_model(model, config).eval()
+
+
 def some_tokens(model: Any, batch: int, length: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randint(1, model.config.vocab_size, (batch, length), generator=generator).to(model.device)
@@ -46,6 +56,14 @@ def _milliseconds(model: Any, tokens: torch.Tensor, count: int, **options: Any) 
     return timing.wall_us(call, 1) / 1e3
 
 
+def forced_logits(model: Any, batch: int, **options: Any) -> torch.Tensor:
+    """Of a step. With one token to choose, all models take the same path."""
+    options |= {"sequence_bias": [[[1], 1e9]], "output_logits": True, "return_dict_in_generate": True}
+    result = model.generate(some_tokens(model, batch, PROMPT), max_new_tokens=FEW_TOKENS, **options)
+    logits: torch.Tensor = result.logits[-1]
+    return logits
+
+
 def decode(model: Any, mode: str, batch: int) -> tuple[float, torch.Tensor]:
     """Tokens a second from a whole call of `generate`, and the logits of a step."""
     tokens, options = some_tokens(model, batch, PROMPT), dict[str, Any](disable_compile=mode == "eager")
@@ -54,9 +72,7 @@ def decode(model: Any, mode: str, batch: int) -> tuple[float, torch.Tensor]:
         config = transformers.CompileConfig(fullgraph=True, dynamic=False)
         options |= {"cache_implementation": "static", "compile_config": config}
     with sparing_cudnn, cuda_graphs(model) if mode == "graph" else contextlib.nullcontext():
-        # With one token to choose, both models take the same path.
-        forced = {"sequence_bias": [[[1], 1e9]], "output_logits": True, "return_dict_in_generate": True}
-        logits = model.generate(tokens, max_new_tokens=FEW_TOKENS, **forced, **options).logits[-1]
+        logits = forced_logits(model, batch, **options)
         _milliseconds(model, tokens, NEW_TOKENS if mode == "compile" else FEW_TOKENS, **options)
         return batch * NEW_TOKENS * 1e3 / _milliseconds(model, tokens, NEW_TOKENS, **options), logits
 
