@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernels_py._base.arguments import FLOAT_DTYPES
+from kernels_py._base.arguments import FLOAT_DTYPES, FLOAT_DTYPES_AND_FP32
 from kernels_py._checkpoints.documents import read_model_config
 from kernels_py._checkpoints.formats import FORMATS, holds_codes
 from kernels_py._checkpoints.scheme import SIDE_FILES, Scheme, find_scheme, read_scheme
@@ -32,8 +32,8 @@ class Checkpoint(NamedTuple):
         return modules
 
     def natural_dtype(self) -> torch.dtype:
-        """The 16-bit dtype of most dense weights. Configs often state the unquantized model's instead."""
-        sizes = dict.fromkeys(FLOAT_DTYPES, 0)
+        """That of most dense weights, in 16 bits beside packed ones. Configs often state another."""
+        sizes = dict.fromkeys(FLOAT_DTYPES if self.scheme else FLOAT_DTYPES_AND_FP32, 0)
         for key, entry in self.shards.entries.items():
             if key.endswith(".weight") and entry.dtype in sizes:
                 sizes[entry.dtype] += entry.nbytes
@@ -45,12 +45,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """From the hub it fetches what a model needs or, with `is_whole`, all but other copies of the weights."""
     name = os.fspath(name_or_folder)
-    folder = Path(name).expanduser()
-    is_local = folder.is_dir()
-    if not is_local:
-        if isinstance(name_or_folder, os.PathLike) or name.startswith(("/", ".", "~")) or folder.exists():
-            raise FileNotFoundError(f"{name} is not a folder")
-        folder = _download(name, revision, _SMALL_FILES)
+    is_local, folder = Path(name).expanduser().is_dir(), find_folder(name_or_folder, revision, _SMALL_FILES)
     if not (folder / "config.json").exists():
         raise FileNotFoundError(f"{name} has no config.json")
     config = read_model_config(folder / "config.json")
@@ -65,6 +60,16 @@ def open_checkpoint(
             raise ValueError(f"{name} holds packed tensors ({min(found)}), but no quantization config")
         scheme = read_scheme({"quant_method": "exl2"})  # older ones do not say so
     return Checkpoint(folder, config, scheme, shards)
+
+
+def find_folder(name_or_folder: str | os.PathLike[str], revision: str | None, patterns: list[str]) -> Path:
+    """From the hub it fetches the files that match."""
+    name = os.fspath(name_or_folder)
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if isinstance(name_or_folder, os.PathLike) or name.startswith(("/", ".", "~")) or folder.exists():
+        raise FileNotFoundError(f"{name} is not a folder")
+    return _download(name, revision, patterns)
 
 
 def names_of_codes(shards: Shards) -> set[str]:

@@ -2,11 +2,12 @@
 
 import collections
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernels_py._checkpoints.formats import FORMATS, Gptq, PackQuantized
 from kernels_py._checkpoints.repacked import ByOutput
+from kernels_py._checkpoints.settings import members, texts
 from kernels_py._formats.registry import LAYOUTS
 
 
@@ -37,24 +38,63 @@ def write_config(format_name: str, contents: Contents) -> dict[str, Any]:
         "group_size": usual,
         "zero_point": True,
         "version": format_.layout,
-        "modules_to_not_convert": _awq_exclusions(contents) or None,
+        "modules_to_not_convert": _awq_exclusions(contents.left_dense, contents.group_sizes) or None,
     }
 
 
-def _awq_exclusions(contents: Contents) -> list[str]:
+def leaving_dense(
+    config: Mapping[str, Any], dense: Mapping[str, str], packed: Iterable[str], has_dense_head: bool
+) -> dict[str, Any]:
+    """A config of any dialect, with more layers left out. `dense` has their names by transformers' paths."""
+    names = list(dense.values())
+    both = sorted({*names, *dense})
+
+    def extended(key: str, more: Iterable[str]) -> dict[str, list[str]]:
+        return {key: list(dict.fromkeys([*texts(config, key), *more]))}
+
+    changes: dict[str, Any] = {}
+    match config["quant_method"]:
+        case "awq":
+            changes = extended("modules_to_not_convert", _awq_exclusions(names, packed))
+        case "gptq":
+            changes = {"dynamic": {**_gptq_exclusions(names), **members(config, "dynamic")}}
+        case "auto-round":
+            wide = {name: {"bits": 16, "data_type": "float"} for name in names}
+            changes = {"extra_config": {**members(config, "extra_config"), **wide}}
+        case "compressed-tensors":
+            changes = extended("ignore", both)
+        case "fp8":  # transformers reads the first, and vLLM the second
+            listed = [*texts(config, "ignored_layers"), *texts(config, "modules_to_not_convert"), "lm_head"]
+            changes = extended("modules_to_not_convert", listed + both) | extended(
+                "ignored_layers", listed + both
+            )
+        case "modelopt":
+            inner = members(config, "quantization")
+            excluded = [*texts(inner or config, "exclude_modules"), *names]
+            changes = extended("ignore", excluded)
+            if inner:
+                changes["quantization"] = {**inner, "exclude_modules": excluded}
+            elif "exclude_modules" in config:
+                changes["exclude_modules"] = excluded
+    return {**config, **changes, **({"lm_head": False} if has_dense_head and "lm_head" in config else {})}
+
+
+def _gptq_exclusions(dense: Iterable[str]) -> dict[str, dict[str, int]]:
+    return {f"-:^{re.escape(name)}$": {} for name in dense}
+
+
+def _awq_exclusions(dense: Iterable[str], packed: Iterable[str]) -> list[str]:
     """AutoAWQ looks for these in the names within a block, so those serve unless the blocks differ."""
 
     def within_block(name: str) -> str:
         return re.split(r"\.\d+\.", name, maxsplit=1)[-1]
 
-    packed = set(map(within_block, contents.group_sizes))
-    return sorted(
-        {name if within_block(name) in packed else within_block(name) for name in contents.left_dense}
-    )
+    taken = set(map(within_block, packed))
+    return sorted({name if within_block(name) in taken else within_block(name) for name in dense})
 
 
 def _gptq(format_name: str, contents: Contents, usual: int) -> dict[str, Any]:
-    dynamic: dict[str, dict[str, int]] = {f"-:^{re.escape(name)}$": {} for name in contents.left_dense}
+    dynamic = _gptq_exclusions(contents.left_dense)
     for name, size in contents.group_sizes.items():
         if size != usual:
             dynamic[f"+:^{re.escape(name)}$"] = {"group_size": size}

@@ -180,7 +180,7 @@ def _add_to_nibbles(words: Tensor, amount: int) -> Tensor:
 
 
 AWQ_FORMATS = {name: layout.awq_format for name, layout in LAYOUTS.items() if layout.awq_format}  # by version
-WRITTEN_FORMATS = {name: Format(layout) for layout, name in AWQ_FORMATS.items()} | {
+_WRITTEN = {name: Format(layout) for layout, name in AWQ_FORMATS.items()} | {
     "awq": Awq("gemm"),
     "gptq": Gptq(zero_offset=0),
     "gptq_v2": Gptq(zero_offset=1),
@@ -188,8 +188,10 @@ WRITTEN_FORMATS = {name: Format(layout) for layout, name in AWQ_FORMATS.items()}
     "int8": repacked.FORMATS["packed_int8_by_columns"],
     "fp8": repacked.FORMATS["fp8_by_columns"],
 }
+DENSE = "dense"
+WRITTEN_FORMATS = (*_WRITTEN, DENSE)  # by `convert`
 FORMATS: dict[str, Format] = {
-    **WRITTEN_FORMATS,
+    **_WRITTEN,
     **repacked.FORMATS,
     "exl2": Exl2("exl2"),
     "gptq_borrowing": BorrowingGptq(),

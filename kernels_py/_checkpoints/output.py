@@ -16,11 +16,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kernels_py._checkpoints.scheme import SIDE_FILES
-from kernels_py._checkpoints.shards import INDEX_FILE, SINGLE_FILE, WEIGHT_COPIES
+from kernels_py._checkpoints.shards import INDEX_FILE, SINGLE_FILE, WEIGHT_COPIES, Shards
 from kernels_py._formats.common import ceil_div
 
 # A shard's tensors lie in large blocks. Left among the temporaries, they would hold twice their size of heap.
 _BLOCK_BYTES, _ALIGNMENT = 64 << 20, 8
+SHARD_BYTES = 2 << 30  # the most that one grows to, since it is held in memory
 SCRATCH_PREFIX = ".awq-kernels-partial-"
 _OWN_NAME = re.compile(r"model(-\d+-of-\d+.*)?\.safetensors")  # stale, if it is none of the shards
 _BOOKKEEPING = (".git", ".cache", "__pycache__", "lost+found")
@@ -33,6 +34,28 @@ def expect_free(folder: Path) -> None:
         or any(not each.name.startswith((SCRATCH_PREFIX, "lost+found")) for each in folder.iterdir())
     ):
         raise FileExistsError(f"{folder} exists and is not an empty folder")
+
+
+def expect_outside(folder: Path, source: Path) -> None:
+    if folder.is_relative_to(source.resolve()):
+        raise ValueError(f"{folder} lies within the input, which is never written to")
+
+
+def plan_shards(shards: Shards) -> list[list[str]]:
+    """The keys of each file, in several parts if unpacking has made its tensors outgrow it."""
+    keys_of_file: dict[Path, list[str]] = {file: [] for file in shards.files}
+    for key, entry in shards.entries.items():
+        keys_of_file[entry.file].append(key)
+    plan: list[list[str]] = []
+    for file, keys in keys_of_file.items():
+        room, limit = -1, max(file.stat().st_size, SHARD_BYTES)
+        for key in keys:
+            if (size := shards.entries[key].nbytes) > room:
+                plan.append([])
+                room = limit
+            plan[-1].append(key)
+            room -= size
+    return plan
 
 
 class Output:
@@ -72,9 +95,9 @@ class Output:
                 INDEX_FILE, {"metadata": {"total_size": self.nbytes}, "weight_map": self._weight_map}
             )
 
-    def copy_companions(self, source: Path, shards: Collection[Path]) -> list[str]:
-        """The tokenizer, adapters and all else. Returns what it leaves: the old weights in other formats."""
-        rewritten = {source / name for name in ("config.json", INDEX_FILE, *SIDE_FILES)} | set(shards)
+    def copy_companions(self, source: Path, spent: Collection[Path]) -> list[str]:
+        """The tokenizer and all else but `spent`. Returns what it leaves: old weights in other formats."""
+        rewritten = {source / name for name in ("config.json", INDEX_FILE, *SIDE_FILES)} | set(spent)
         left = []
         for file in _files_in(source):
             name = file.relative_to(source).as_posix()

@@ -19,23 +19,21 @@ Pattern = Callable[[str], object]  # true if it matches at the start of a name
 class Patterns:
     """Compiles those of one config."""
 
-    def __init__(self) -> None:
-        self._seconds_left, self._repeats = MAX_SLOW_SECONDS, 0
+    def __init__(self, source: str = "the quantization config") -> None:
+        self._source, self._seconds_left, self._repeats = source, MAX_SLOW_SECONDS, 0
 
     def compile(self, text: str) -> Pattern:
         # The regex module unrolls counted repeats as it compiles.
         counts = (max(1, int(count[:9])) for count in re.findall(r"\{(\d+)", text))
         self._repeats += math.prod(counts) - 1
         if len(text) > MAX_LENGTH or self._repeats > MAX_REPEATS:
-            raise _refusal(text, f"exceeds the limit of {MAX_LENGTH} characters or repeats")
+            raise self._refusal(text, f"exceeds the limit of {MAX_LENGTH} characters or repeats")
         try:
             if not re.search("[({]", text) and len(re.findall("[*+?]", text)) <= 2:
                 return re.compile(text).match  # it cannot backtrack far, and a config may have thousands
             return functools.partial(self._match, regex.compile(text))
         except (re.error, regex.error, RecursionError) as error:
-            raise ValueError(
-                f"the quantization config has the invalid pattern {text[:80]!r}: {error}"
-            ) from error
+            raise ValueError(f"{self._source} has the invalid pattern {text[:80]!r}: {error}") from error
 
     def _match(self, compiled: Any, name: str) -> object:
         try:
@@ -46,10 +44,9 @@ class Patterns:
             found = compiled.match(name, timeout=max(self._seconds_left, 0))
         except TimeoutError:
             reason = f"takes more than the limit of {MAX_SLOW_SECONDS} s to match the layers' names"
-            raise _refusal(compiled.pattern, reason) from None
+            raise self._refusal(compiled.pattern, reason) from None
         self._seconds_left -= time.thread_time() - start
         return found
 
-
-def _refusal(text: str, reason: str) -> ValueError:
-    return ValueError(f"the quantization config has the pattern {text[:80]!r}, which {reason}")
+    def _refusal(self, text: str, reason: str) -> ValueError:
+        return ValueError(f"{self._source} has the pattern {text[:80]!r}, which {reason}")

@@ -34,7 +34,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         staged = Path(scratch, folder.resolve().name)  # push_to_hub names the repository after it
         staged.mkdir()
         yield staged
-        _overrule_side_files(staged, folder)
+        obsolete = _overrule_side_files(staged, folder)
         files = [file for file in staged.rglob("*") if file.is_file()]
         for file in files:
             _settle(file, folder / file.relative_to(staged))
@@ -55,6 +55,8 @@ def replacing(folder: Path) -> Iterator[Path]:
         for file, target in others.items():
             target.parent.mkdir(exist_ok=True)
             file.replace(target)
+        for file in obsolete:
+            file.unlink()
         if is_another_model:
             pending.replace(config)
             stale.append(folder / "config.json.old")
@@ -70,7 +72,7 @@ def _is_alike(staged: Path, folder: Path) -> bool:
         scheme = find_scheme(old, folder)
     except ValueError:
         return False
-    return scheme is not None and scheme.config == new["quantization_config"] and _agree(old, new)
+    return (scheme and scheme.config) == new.get("quantization_config") and _agree(old, new)
 
 
 def _agree(old: object, new: object) -> bool:
@@ -88,17 +90,22 @@ def _settle(file: Path, old: Path) -> None:
         shutil.copymode(old, file)
 
 
-def _overrule_side_files(staged: Path, folder: Path) -> None:
-    """Those of an earlier checkpoint would change what the new config means."""
+def _overrule_side_files(staged: Path, folder: Path) -> list[Path]:
+    """Those of an earlier checkpoint would change what the new config means. Returns those that must go."""
     if not (staged / "config.json").exists():
-        return
-    config = read_json(staged / "config.json")
+        return []
+    config, present = (
+        read_json(staged / "config.json"),
+        [name for name in SIDE_FILES if (folder / name).exists()],
+    )
+    if "quantization_config" not in config:
+        return [folder / name for name in present]
     with contextlib.suppress(ValueError):
         if (scheme := find_scheme(config, folder)) and scheme.config == config["quantization_config"]:
-            return
-    for name in SIDE_FILES:
-        if (folder / name).exists():
-            (staged / name).write_text(json.dumps(config["quantization_config"], indent=2) + "\n")
+            return []
+    for name in present:
+        (staged / name).write_text(json.dumps(config["quantization_config"], indent=2) + "\n")
+    return []
 
 
 def _replace_weights(weights: list[Path], index: Path | None, folder: Path) -> list[Path]:

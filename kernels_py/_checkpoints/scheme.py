@@ -67,6 +67,14 @@ def find_scheme(model_config: Settings, folder: Path | None) -> Scheme | None:
     return read_scheme(config) if config else None
 
 
+def without_quantization(model_config: Settings) -> dict[str, Any]:
+    return {
+        key: without_quantization(value) if key == "text_config" and value else value
+        for key, value in model_config.items()
+        if key not in CONFIG_KEYS
+    }
+
+
 def _merged(config: Settings, side: Settings, side_name: str) -> dict[str, Any]:
     merged = {**config, **{key: value for key, value in side.items() if config.get(key) is None}}
     ours, theirs = (next(filter(None, map(each.get, GPTQ_FORMAT_KEYS)), None) for each in (config, side))

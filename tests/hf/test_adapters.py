@@ -5,25 +5,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from adapting import peft, trained, with_lora
 from checkpoints import LOGIT_ERRORS, logits_of, make_pair, ops_called, some_tokens
 from kernels_py import load_model
 from other_formats import KINDS as OTHER_KINDS
 from support import BF16, FP16, Recorder, assert_same, relative_error
-
-peft = pytest.importorskip("peft")
-
-
-def with_lora(model, targets="all-linear", **options):
-    """The same adapters on any model, with neither matrix zero."""
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets, **options))
-    generator = torch.Generator().manual_seed(0)
-    for _, parameter in sorted(trained(model).items()):
-        parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 16)
-    return model
-
-
-def trained(model):
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def gradients(model):
@@ -112,15 +98,6 @@ def test_no_dense_weights_are_kept_for_the_backward_pass(tmp_path):
         model(some_tokens(batch=1, length=2))
     assert max(t.numel() for t in kept if t.dtype == torch.int32) == 128 * 512 // 8
     assert max(t.numel() for t in kept if t.is_floating_point()) == model.lm_head.weight.numel()
-
-
-@pytest.mark.parametrize("safe", [False, True])
-def test_merging_is_refused_and_loses_nothing(tmp_path, safe):
-    model = with_lora(load_model(make_pair(tmp_path).packed, device="cpu"))
-    before = model(some_tokens()).logits
-    with pytest.raises(RuntimeError, match="adapters cannot be merged"):
-        model.merge_and_unload(safe_merge=safe)
-    assert_same(model(some_tokens()).logits, before)
 
 
 def test_dora_is_refused(tmp_path):

@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 import transformers
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from checkpoints import (
     LLAMA,
@@ -25,6 +24,7 @@ from generating import padded_prompt, turn
 from kernels_py import load_model
 from number_types import FP8
 from other_formats import KINDS, compressed, config_group, stream
+from structures import gpt_oss
 from support import BF16, FP16, Recorder, assert_same, relative_error
 
 ONE_OF_EACH_TYPE = ["gptq-8", "gptq-3", "gptq-2", "fp8-block", "mxfp4", "nvfp4"]
@@ -91,26 +91,6 @@ def test_modelopts_config_may_lie_in_its_own_file_alone(tmp_path):
     (pair.packed / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     assert_is_twin(load_model(pair.packed, device="cpu"), pair)
     assert_is_twin(transformers.AutoModelForCausalLM.from_pretrained(pair.packed), pair)
-
-
-def gpt_oss(folder, hidden=96, inner=160):
-    """Its sizes are no multiples of 128, and its activation's limit is met. transformers makes the twin."""
-    shape = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": 1, "head_dim": 32}
-    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6, "swiglu_limit": 1.5}
-    pair = make_pair(folder, model="gpt_oss", dtype=BF16, group_size=lambda _: None, **shape, **experts)
-    dense, packed = read_tensors(pair.dense), read_tensors(pair.packed)
-    for key in [key for key, tensor in dense.items() if tensor.dim() == 3]:
-        count, k, n = packed.pop(key).shape
-        packed[f"{key}_blocks"] = torch.randint(256, (count, n, k // 32, 16), dtype=torch.uint8)
-        packed[f"{key}_scales"] = torch.randint(120, 124, (count, n, k // 32), dtype=torch.uint8)
-        packed[f"{key}_bias"] = dense[f"{key}_bias"] = torch.randn(count, n).to(BF16) / 2
-        dense[key] = convert_moe_packed_tensors(packed[f"{key}_blocks"], packed[f"{key}_scales"]).data.cpu()
-    write_tensors(pair.dense, dense)
-    write_tensors(pair.packed, packed)
-    edit_config(
-        pair.packed, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
-    )
-    return pair
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)

@@ -137,7 +137,7 @@ def test_missing_and_truncated_shards(tmp_path, refusal, has_index):
 
 def test_folders(tmp_path, refusal):
     pair = make_pair(tmp_path)
-    refusal(pair.dense, "is not quantized")
+    refusal(pair.dense, 'activations="fp8" needs packed layers', activations="fp8")
     edit_config(pair.dense, quantization_config=awq("gemm"))
     refusal(pair.dense, "the config says awq, but no layer has a packed qweight")
     refusal(tmp_path / "absent", "absent is not a folder")

@@ -7,9 +7,7 @@ import transformers
 from checkpoints import (
     GROUP,
     KINDS,
-    LLAMA,
     LOGIT_ERRORS,
-    MOE,
     VOCABULARY,
     assert_is_twin,
     assert_same_tensors,
@@ -26,6 +24,7 @@ from checkpoints import (
 )
 from generating import padded_prompt, turn
 from kernels_py import load_model
+from structures import STACKING_FAMILIES, save_with_random_experts, split_projections, stacking_family
 from support import FP16, assert_same, relative_error
 
 TABLE, ROUTER = "model.embed_tokens", "model.layers.0.mlp.gate"
@@ -107,41 +106,6 @@ def test_an_expert_that_is_left_dense(tmp_path, device, convert, way, name, left
     assert_is_twin(load_model(convert(pair.packed, "awq"), device=device), pair)
 
 
-def stacking_family(name):
-    if name == "qwen3_vl_moe":
-        text = MOE | {"num_experts": 4, "moe_intermediate_size": 64, "head_dim": 32}
-        text["rope_parameters"] = {"rope_type": "default", "mrope_section": [6, 5, 5]}
-        vision = {
-            "depth": 1,
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_heads": 2,
-            "out_hidden_size": 128,
-        }
-        config = transformers.Qwen3VLMoeConfig(
-            text_config=text, vision_config=vision | {"deepstack_visual_indexes": []}
-        )
-        return transformers.Qwen3VLMoeForConditionalGeneration(config)
-    settings = {
-        "jetmoe": MOE | {"num_local_experts": 4, "kv_channels": 32},
-        "llama4_text": MOE | {"num_local_experts": 4, "intermediate_size_mlp": 128, "head_dim": 32},
-        "gpt_oss": MOE | {"num_local_experts": 4, "head_dim": 32, "swiglu_limit": 1.5},
-        "granitemoe": MOE | {"num_local_experts": 4},
-        "gemma4_text": LLAMA
-        | {"num_hidden_layers": 1, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
-        | {
-            "moe_intermediate_size": 64,
-            "head_dim": 32,
-            "global_head_dim": 32,
-            "hidden_size_per_layer_input": 0,
-        },
-        "nemotron_h": {key: value for key, value in MOE.items() if key != "num_hidden_layers"}
-        | {"layers_block_type": ["moe"], "n_routed_experts": 4, "moe_intermediate_size": 64}
-        | {"moe_shared_expert_intermediate_size": 64, "moe_latent_size": 96},
-    }[name]
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name, **settings))
-
-
 @pytest.mark.parametrize("kind", ["awq", "act_order", "compressed", "dense"])
 @pytest.mark.parametrize("name", ["qwen3_vl_moe", "gemma4_text", "granitemoe", "nemotron_h"])
 @torch.no_grad()
@@ -184,18 +148,6 @@ def test_experts_stored_one_by_one_in_families_that_stack_them(tmp_path, device,
         assert relative_error(logits_of(model).cpu(), logits_of(twin)) < LOGIT_ERRORS[FP16]
     model.save_pretrained(tmp_path / "saved")
     assert_same_tensors(read_tensors(tmp_path / "saved"), tensors)
-
-
-def save_with_random_experts(name, folder):
-    model = stacking_family(name).eval()
-    for key, tensor in model.named_parameters():
-        if ".experts." in key or "router" in key:  # so that they decide the logits
-            tensor.data.normal_(std=0.5 if tensor.dim() == 2 else 0.1)
-    model.half().save_pretrained(folder)
-    return model.float()
-
-
-STACKING_FAMILIES = ["llama4_text", "gpt_oss", "granitemoe", "qwen3_vl_moe", "gemma4_text"]
 
 
 @pytest.mark.parametrize("name", STACKING_FAMILIES)
@@ -244,30 +196,6 @@ def test_convert_reports_experts_that_it_leaves_dense(tmp_path, convert):
     convert(tmp_path / "dense", "awq")
     assert "Left 4 layers dense" in convert.out
     assert "its experts are one tensor, in an unknown form" in convert.out
-
-
-def split_projections(tmp_path, name, kind):
-    pair = make_pair(tmp_path, kind, name, head_dim=32)
-    packed, dense = read_tensors(pair.packed), read_tensors(pair.dense)
-    parts = {
-        "qkv_proj": {"q_proj": 128, "k_proj": 64, "v_proj": 64},
-        "gate_up_proj": {"gate_proj": 256, "up_proj": 256},
-    }
-    for key in list(dense):
-        parent, _, whole = key.removesuffix(".weight").rpartition(".")
-        if whole in parts:
-            packed = {each: t for each, t in packed.items() if not each.startswith(f"{parent}.{whole}.")}
-            layers = {
-                part: random_layer(kind, 128, n, GROUP, FP16, torch.randperm(128))
-                for part, n in parts[whole].items()
-            }
-            packed |= {
-                f"{parent}.{part}.{each}": t for part, (own, _) in layers.items() for each, t in own.items()
-            }
-            dense[key] = torch.cat([weights.T for _, weights in layers.values()]).float()
-    write_tensors(pair.packed, packed)
-    write_tensors(pair.dense, dense)
-    return pair
 
 
 @either_way

@@ -1,6 +1,6 @@
 """Rewrites a checkpoint in another format, one shard at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._checkpoints.configs import Contents, write_config
 from kernels_py._checkpoints.formats import FORMATS
-from kernels_py._checkpoints.output import writing
-from kernels_py._checkpoints.scheme import CONFIG_KEYS
+from kernels_py._checkpoints.output import expect_outside, plan_shards, writing
+from kernels_py._checkpoints.scheme import without_quantization
 from kernels_py._formats.registry import LAYOUTS
 from kernels_py._hf.convert.recipes import Recipe, holds_its_numbers, repacking
 from kernels_py._hf.convert.rounding import rounding
@@ -41,9 +41,10 @@ def rewrite(
     group_size: int | None,
     device: torch.device,
     trust_remote_code: bool,
+    spent: Collection[str] = (),
 ) -> Report:
-    if folder.is_relative_to(checkpoint.folder.resolve()):
-        raise ValueError(f"{folder} lies within the input, which is never written to")
+    """`spent` names files beside the weights that are not to be copied."""
+    expect_outside(folder, checkpoint.folder)
     model = build_skeleton(checkpoint, trust_remote_code)
     found = survey(model, checkpoint)
     again: dict[str, Recipe] = {}
@@ -71,13 +72,10 @@ def rewrite(
         raise ValueError("compressed-tensors cannot pack Conv1D layers; it would fill them at random")
 
     contents = _contents(model, checkpoint, found, recipes)
-    config = _without_quantization(checkpoint.config) | {
+    config = without_quantization(checkpoint.config) | {
         "quantization_config": write_config(format_name, contents)
     }
-    shards = checkpoint.shards
-    keys_of_file: dict[Path, list[str]] = {file: [] for file in shards.files}
-    for key, entry in shards.entries.items():
-        keys_of_file[entry.file].append(key)
+    shards, plan = checkpoint.shards, plan_shards(checkpoint.shards)
     made_at: dict[str, list[str]] = {key: [] for recipe in recipes.values() for key in recipe.keys}
     for name, recipe in recipes.items():
         made_at[recipe.keys[0]].append(name)  # its other tensors may lie in other shards
@@ -85,14 +83,13 @@ def rewrite(
     total = sum(entry.nbytes for entry in shards.entries.values())
 
     def add(key: str, tensor: Tensor) -> None:
-        module, dot, name = key.rpartition(".")
-        output.add(found.names.in_full(module) + dot + name, tensor)
+        output.add(found.names.key_in_full(key), tensor)
 
     with (
-        writing(folder, config, len(shards.files)) as output,
+        writing(folder, config, len(plan)) as output,
         tqdm(total=total, unit="B", unit_scale=True, desc="Converting") as progress,
     ):
-        for keys in keys_of_file.values():
+        for keys in plan:
             for key in keys:
                 if layer := dequantized.get(key):
                     if key.endswith(f".{FORMATS[layer.format].codes}"):
@@ -105,7 +102,9 @@ def rewrite(
                         add(f"{name}.{part}", tensor)
                 progress.update(shards.entries[key].nbytes)
             output.write_shard()
-        left_out = output.copy_companions(checkpoint.folder, shards.files)
+        left_out = output.copy_companions(
+            checkpoint.folder, [*shards.files, *(checkpoint.folder / name for name in spent)]
+        )
     return Report(
         len(recipes),
         len(again),
@@ -164,11 +163,3 @@ def _contents(model: Any, checkpoint: Checkpoint, found: Survey, recipes: Mappin
         any(found.names.modules[path] is head for path in found.linears),
         checkpoint.scheme.config.get("kv_cache_scheme") if checkpoint.scheme else None,
     )
-
-
-def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_quantization(value) if key == "text_config" and value else value
-        for key, value in config.items()
-        if key not in CONFIG_KEYS
-    }

@@ -80,7 +80,7 @@ def dense_sources(
 
 
 def packed_source(checkpoint: Checkpoint, found: Survey, layer: StoredLayer) -> Source:
-    read = partial(_dequantized, checkpoint, layer, slice(None))
+    read = partial(dequantized, checkpoint, layer, slice(None), checkpoint.natural_dtype())
     return Source(
         layer.name, layer.features, keys_replaced(layer), lambda device: read(device).T, bool(found.experts)
     )
@@ -90,7 +90,7 @@ def sources_in_packed_stacks(checkpoint: Checkpoint, found: Survey) -> dict[str,
     def read(layer: StoredLayer, expert: int, device: torch.device) -> Tensor:
         k, n, _ = layer.features
         one = layer._replace(features=Features(k, n // layer.entries["bias"].shape[0], False))
-        return _dequantized(checkpoint, one, slice(expert, expert + 1), device)
+        return dequantized(checkpoint, one, slice(expert, expert + 1), checkpoint.natural_dtype(), device)
 
     sources: dict[str, Source] = {}
     for path, layers in found.stacks.items():
@@ -104,13 +104,15 @@ def sources_in_packed_stacks(checkpoint: Checkpoint, found: Survey) -> dict[str,
     return sources
 
 
-def _dequantized(checkpoint: Checkpoint, layer: StoredLayer, experts: slice, device: torch.device) -> Tensor:
+def dequantized(
+    checkpoint: Checkpoint, layer: StoredLayer, experts: slice, dtype: torch.dtype, device: torch.device
+) -> Tensor:
     tensors = {
         name: (each[experts] if each.dim() else each).to(device)
         for name, each in layer.fetch(checkpoint.shards).items()
         if name != "bias"
     }
-    return dequantize(layer, tensors, checkpoint.natural_dtype())
+    return dequantize(layer, tensors, dtype)
 
 
 def _dense_stacks(checkpoint: Checkpoint, found: Survey) -> Iterator[tuple[str, dict[str, _Matrix]]]:

@@ -14,12 +14,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kernels_py._base.arguments import FLOAT_DTYPES, name_of
 from kernels_py._checkpoints.checkpoint import Checkpoint
-from kernels_py._checkpoints.scheme import find_scheme, read_scheme
+from kernels_py._checkpoints.scheme import CONFIG_KEYS, find_scheme, read_scheme
 from kernels_py._checkpoints.settings import UnsupportedError
 from kernels_py._checkpoints.shards import Shards
 from kernels_py._hf.decode import attention, generate
-from kernels_py._hf.load import assembly, dense_dtypes, sharding
+from kernels_py._hf.load import assembly, dense_dtypes, merging, sharding
 from kernels_py._hf.load.adapters import has_adapter
+from kernels_py._hf.load.merged import MergedLayers, settle_ties
 from kernels_py._hf.load.saving import save_pretrained
 from kernels_py._hf.load.unloaded import UnloadedTensors
 from kernels_py._hf.modules.packed import PackedModule
@@ -32,6 +33,7 @@ METHOD = "awq_kernels"
 displaced: dict[str, Any] = {}  # transformers' own config classes, by method
 # Within a from_pretrained that was given one of those, such as Mxfp4Config(dequantize=True): its method.
 asked_for: ContextVar[object] = ContextVar("asked_for", default=None)
+merging.install()
 
 
 class Request(NamedTuple):
@@ -78,6 +80,7 @@ class PackedConfig(QuantizationConfigMixin):
 class PackedQuantizer(HfQuantizer):
     quantization_config: PackedConfig
     requires_calibration = True  # so that it only ever meets checkpoints that are packed already
+    _merged: MergedLayers | None = None  # split models and older pickles have none
 
     def __init__(self, quantization_config: PackedConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
@@ -165,6 +168,7 @@ class PackedQuantizer(HfQuantizer):
             sharding.sample_alike(model, process_group)
         else:
             self._unloaded = UnloadedTensors(model, found, checkpoint.shards, self._dtype)
+            self._merged = MergedLayers(model, found)
             generate.install(model)
         model.save_pretrained = functools.partial(save_pretrained, model)
         attention.install(model)
@@ -178,7 +182,26 @@ class PackedQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         state = model.state_dict() if self.given_state is None else self.given_state
         state = {key: unwatched(tensor) for key, tensor in state.items()}
-        return self._unloaded.restore(state) if self._unloaded else state, {}
+        merged = self._merged if self.has_merged_layers(model) else None
+        if self._unloaded:
+            state = self._unloaded.restore(state, may_pack=not (merged and merged.is_all(model)))
+        self.restate(model, state)
+        return merged.as_stored(model, state) if merged else state, {}
+
+    def has_merged_layers(self, model: Any) -> bool:
+        return bool(self._merged and self._merged.paths_in(model))
+
+    def restate(self, model: Any, state: dict[str, torch.Tensor] | None = None) -> None:
+        """Makes the model's config tell of the layers that have become dense."""
+        if not self._merged or not self.has_merged_layers(model):
+            return
+        settle_ties(model)
+        for config in model.config, model.config.get_text_config():
+            for key in CONFIG_KEYS:
+                vars(config).pop(key, None)
+        if not self._merged.is_all(model):
+            stated = self._merged.config_for(model, self.quantization_config.stated, state)
+            model.config.quantization_config = PackedConfig(stated)
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True

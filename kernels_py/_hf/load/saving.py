@@ -1,10 +1,11 @@
-"""A packed model's save_pretrained. transformers' own deletes the old shards before it writes the new."""
+"""A loaded model's save_pretrained. transformers' own deletes the old shards before it writes the new."""
 
 import os
 from pathlib import Path
 from typing import Any
 
 from kernels_py._checkpoints.replacing import replacing
+from kernels_py._hf.load.adapters import CONFIG_FILE
 
 
 def save_pretrained(
@@ -15,9 +16,20 @@ def save_pretrained(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    model.hf_quantizer.given_state = state_dict  # transformers asks the quantizer, and drops its argument
+    if quantizer := getattr(model, "hf_quantizer", None):
+        saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
+        if (
+            not saves_adapter
+            and Path(save_directory, CONFIG_FILE).exists()
+            and quantizer.has_merged_layers(model)
+        ):
+            raise FileExistsError(
+                f"{save_directory} holds an adapter, which loading would apply to the merged model once more"
+            )
+        quantizer.given_state = state_dict  # transformers asks the quantizer, and drops its argument
     try:
         with replacing(Path(save_directory)) as staged:
             type(model).save_pretrained(model, staged, is_main_process, state_dict, *args, **kwargs)
     finally:
-        model.hf_quantizer.given_state = None
+        if quantizer:
+            quantizer.given_state = None

@@ -28,9 +28,9 @@ class UnloadedTensors:
                 if held.dtype != entry.dtype and not was_asked_for:
                     self._before_casting[key] = shards.read(stored).clone()
 
-    def restore(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    def restore(self, state: dict[str, Tensor], may_pack: bool) -> dict[str, Tensor]:
         """A tensor that has been trained or resized since stays as it is now."""
-        for key, (layer, tensors) in self._dequantized.items():
+        for key, (layer, tensors) in self._dequantized.items() if may_pack else ():
             if key in state and dequantize(layer, tensors, self._dtype).to(state[key]).equal(state[key]):
                 address, path = state[key].data_ptr(), key.removesuffix("weight")
                 state = {each: tensor for each, tensor in state.items() if tensor.data_ptr() != address}

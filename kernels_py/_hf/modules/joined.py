@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,40 @@ from kernels_py._formats.interleave import comes_apart_again, every_other_column
 from kernels_py._formats.weights import Weights, can_join, join_columns, take_columns
 from kernels_py._hf.modules.edits import has_hooks, has_stock_forward, own_forward
 from kernels_py._hf.modules.packed import InnerLinear, LayerCodec, give
+from kernels_py._hf.survey.siblings import SIBLINGS
 from kernels_py._nn.activations import FP8_LAYOUTS
 
 if TYPE_CHECKING:
     from kernels_py._hf.modules.linear import PackedLinear
+
+
+class _Arrangement(NamedTuple):
+    matmuls: list[InnerLinear]  # one for all, or one for each
+    are_joined: bool
+    are_interleaved: bool
+    widths: list[int]
+
+
+def _arrange(weights: Mapping["PackedLinear", Weights]) -> _Arrangement:
+    parts = [part.copied_to(member.anchor.device) for member, part in weights.items()]
+    are_joined = len(parts) > 1 and can_join(parts)
+    widths = [part.n for part in parts]
+    is_a_pair = are_joined and widths == [widths[0]] * 2
+    if are_interleaved := is_a_pair and comes_apart_again(parts[0].layout):
+        parts = [interleave_columns(*parts)]
+    elif are_joined:
+        parts = [join_columns(parts)]
+    matmuls = []
+    for member, part in zip(weights, parts, strict=False):
+        codec = member.codecs[""]
+        activations = codec.activations if part.layout in FP8_LAYOUTS else None
+        with blaming(codec.stored.name):
+            matmuls.append(InnerLinear._holding(part, activations))
+    return _Arrangement(matmuls, are_joined, are_interleaved, widths)
+
+
+def _own_weights(member: "PackedLinear") -> Weights:
+    return member.siblings.weights_of(member.codecs[""])
 
 
 class Siblings:
@@ -45,33 +75,45 @@ class Siblings:
         return take_columns(matmul._weights(), columns.start, self.widths[index])
 
     def hold(self, changes: Mapping[LayerCodec, Weights]) -> None:
-        parts = []
-        for member in self.members:
-            codec = member.codecs[""]
-            parts.append((changes.get(codec) or self.weights_of(codec)).copied_to(member.anchor.device))
-        are_joined = len(parts) > 1 and can_join(parts)
-        widths = [part.n for part in parts]
-        is_a_pair = are_joined and widths == [widths[0]] * 2
-        if are_interleaved := is_a_pair and comes_apart_again(parts[0].layout):
-            parts = [interleave_columns(*parts)]
-        elif are_joined:
-            parts = [join_columns(parts)]
-        matmuls = []
-        for member, part in zip(self.members, parts, strict=False):
-            codec = member.codecs[""]
-            activations = codec.activations if part.layout in FP8_LAYOUTS else None
-            with blaming(codec.stored.name):
-                matmuls.append(InnerLinear._holding(part, activations))
+        arranged = _arrange(
+            {each: changes.get(each.codecs[""]) or _own_weights(each) for each in self.members}
+        )
         present = [member.matmul for member in self.members if member.matmul is not None]
-        if len(present) == len(matmuls):
-            for old, new in zip(present, matmuls, strict=True):
+        if len(present) == len(arranged.matmuls):
+            for old, new in zip(present, arranged.matmuls, strict=True):
                 old._become(new)
             return
         for old in present:
             old._expect_no_graph()
-        for member, matmul in itertools.zip_longest(self.members, matmuls):
-            member.matmul, member.is_filled = matmul, True
-        self.are_joined, self.are_interleaved, self.widths = are_joined, are_interleaved, widths
+        self._take(self.members, arranged)
+
+    def release(self, member: "PackedLinear") -> str | None:
+        """It gets a matmul of its own, and the rest one without its columns. Returns its name, if any."""
+        if not self._names:
+            return None
+        rest, alone = (
+            dict(zip(self._names, self.members, strict=True)),
+            _arrange({member: _own_weights(member)}),
+        )
+        del rest[name := self._names[member.index]]
+        self._regroup(rest)
+        Siblings([member])._take([member], alone)
+        return name
+
+    def admit(self, member: "PackedLinear", name: str) -> None:
+        """Undoes `release`."""
+        named = dict(zip(self._names, self.members, strict=True)) | {name: member}
+        self._regroup({each: named[each] for each in itertools.chain(*SIBLINGS) if each in named})
+
+    def _regroup(self, named: Mapping[str, "PackedLinear"]) -> None:
+        self._take(list(named.values()), _arrange({each: _own_weights(each) for each in named.values()}))
+        self._names = tuple(named)
+
+    def _take(self, members: list["PackedLinear"], arranged: _Arrangement) -> None:
+        for index, (member, matmul) in enumerate(itertools.zip_longest(members, arranged.matmuls)):
+            member.siblings, member.index, member.is_filled = self, index, True
+            member.matmul = matmul and matmul.train(member.training)
+        self.members, (_, self.are_joined, self.are_interleaved, self.widths) = members, arranged
 
     def _load_together(self, parent: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """One at a time, act-order layers would part and join again, at a new address."""
@@ -79,7 +121,8 @@ class Siblings:
         for name, member in zip(self._names, self.members, strict=True):
             if parent._modules.get(name) is member and not member._load_state_dict_pre_hooks:
                 changes |= member.changes_in(state_dict, f"{prefix}{name}.")
-        give(self.members[0], changes)
+        if changes:
+            give(self.members[0], changes)
 
     def columns_of(self, index: int) -> tuple[InnerLinear, slice]:
         matmul = self.members[0 if self.are_joined else index].matmul

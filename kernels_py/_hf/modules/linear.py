@@ -115,7 +115,7 @@ class _NoDenseWeight(Tensor):
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
             "a packed layer has no dense weight to read or change. It cannot be resized, nor serve model "
-            "code that reads weights; adapters cannot be merged into it, nor start from it as DoRA does"
+            "code that reads weights, and adapters cannot start from it as DoRA does"
         )
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from kernels_py._base.arguments import FLOAT_DTYPES, name_of
 from kernels_py._checkpoints.formats import FORMATS
 from kernels_py._checkpoints.layer import Features, StoredLayer, blaming, for_activations
-from kernels_py._formats.registry import INT4_LAYOUTS
+from kernels_py._formats import reference
+from kernels_py._formats.act_order import read_g_idx
+from kernels_py._formats.registry import INT4_LAYOUTS, TILED_LAYOUTS
+from kernels_py._formats.values import values_of
 from kernels_py._formats.weights import Weights, column_share, in_layout, row_share
 from kernels_py._nn.activations import FP8_LAYOUTS, Activations
 from kernels_py._nn.collectives import ProcessGroup
@@ -221,5 +224,27 @@ def dequantize(stored: StoredLayer, tensors: Mapping[str, Tensor], dtype: torch.
     tensors, padded = FORMATS[stored.format].aligned(dict(tensors), n)
     weights = stored._replace(features=Features(k, padded, False)).read(tensors)
     with blaming(stored.name):
+        if dtype == torch.float32:
+            return in_float32(weights)[:n]
         layer = QuantLinear._holding(for_activations(weights, dtype))
     return layer._storage.dense(dtype, *layer._storage.operands(layer)).T[:n].contiguous()
+
+
+def in_float32(weights: Weights) -> Tensor:
+    """[N, K], on their device. The dequantizing kernels would round to 16 bits."""
+    tensors, k, size = weights.tensors, weights.k, weights.group_size
+    if weights.layout == "exl2":
+        layer = QuantLinear._holding(for_activations(weights, torch.float16))
+        return layer._storage.dense(torch.float32, *layer._storage.operands(layer)).T.contiguous()
+    if weights.layout == "gptq":
+        values, g_idx = values_of(weights)
+        g_idx = read_g_idx(g_idx, k, len(values.scales))
+        assert values.zeros is not None
+        return values.codes.float().sub_(values.zeros[g_idx]).mul_(values.scales[g_idx]).T.contiguous()
+    qweight, scales, order = tensors["qweight"], tensors["scales"], tensors.get("order", ())
+    if tiled := TILED_LAYOUTS.get(weights.layout):
+        slabs = tiled.slabs(qweight, scales, tensors["column_scales"], k, size)
+    else:
+        slabs = INT4_LAYOUTS[weights.layout].slabs(qweight, scales, tensors["qzeros"], size)
+    dense = qweight.new_empty(weights.n, k, dtype=torch.float32)
+    return reference.dequantize(dense.T, slabs, tensors["order"] if len(order) else None).T

@@ -82,6 +82,10 @@ class Names:
         full = f"{self._prefix}.{stored}"
         return full if stored not in self.modules and full in self.modules else stored
 
+    def key_in_full(self, stored: str) -> str:
+        module, dot, name = stored.rpartition(".")
+        return self.in_full(module) + dot + name
+
     def place_of(self, layer: str) -> Place | None:
         """None if the model has no such weight. Raises if it has, but a packed layer cannot stand in."""
         if place := self.place_of_expert(layer):

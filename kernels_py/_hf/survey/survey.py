@@ -14,7 +14,7 @@ from kernels_py._hf.survey.names import PARTS, Kind, Names, Place
 from kernels_py._hf.survey.stacking import roles_of
 
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # of a block or an expert, in a name
-_CACHE_SCALES = ("k_scale", "v_scale")  # of an 8-bit cache. Ours has 16 bits.
+CACHE_SCALES = ("k_scale", "v_scale")  # of an 8-bit cache. Ours has 16 bits.
 # For rounding a packed layer's inputs or outputs, which stay in 16 bits here.
 _ACTIVATION_RANGES = re.compile(r"(input|output)_(scale|global_scale|zero_point)|activation_scale")
 
@@ -114,7 +114,7 @@ def _describe(
     rule = checkpoint.scheme.rules.find([name, path], classes)
     for key, entry in entries.items():
         is_dense = place.kind is Kind.DEQUANTIZED and key != "weight" and f"{path}.{key}" in found.names.state
-        if is_dense or key in _CACHE_SCALES:
+        if is_dense or key in CACHE_SCALES:
             found.dense[f"{name}.{key}"] = ""
         elif (
             rule
@@ -199,7 +199,7 @@ def _expect_no_effect(model: Any, checkpoint: Checkpoint, found: Survey, stored:
     parent, _, name = stored.rpartition(".")
     while parent and (path := found.names.module_of(parent)) is None:
         parent = parent.rpartition(".")[0]
-    if not parent or name in _CACHE_SCALES or _matches(stored, model._keys_to_ignore_on_load_unexpected):
+    if not parent or name in CACHE_SCALES or _matches(stored, model._keys_to_ignore_on_load_unexpected):
         return
     module = found.names.modules[path or ""]
     if name in module._buffers or not ({"weight", "down_proj"} & module._parameters.keys()):
