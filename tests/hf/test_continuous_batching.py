@@ -83,7 +83,7 @@ def test_generate_batches_when_asked_for_a_paged_cache(folder, device):
     settings.continuous_batching_config = small()
     paged = model.generate(ids, generation_config=settings, cache_implementation="paged")
     assert model.config._attn_implementation == NAME
-    assert paged.tolist() == model.generate(ids, generation_config=greedy()).tolist()
+    assert paged.flatten().tolist() == model.generate(ids, generation_config=greedy())[0].tolist()
 
 
 def test_ours_is_the_default_attention_either_way(folder, patched):
