@@ -20,7 +20,7 @@ constexpr int kMostLanes = 16;  // that share a row of B
 constexpr int kQuadsAtOnce = 4;
 constexpr int kTallTile = 4;  // rows of x
 
-// Of the first kernel. Left to itself, ptxas saves registers by waiting for some loads before it starts
+// Left to itself, ptxas saves registers by waiting for some loads before it starts
 // others.
 template <int kRows>
 constexpr int kBlocksPerSm = kRows == 1 ? 5 : 3;
@@ -154,8 +154,10 @@ AWQ_DEVICE float sum_of(const float4* quads, int count) {
 
 // A few lanes share two columns: a gate and its factor, or else two of one part.
 template <class T, class Weight, int kRows>
-__global__ __launch_bounds__(kThreads, kBlocksPerSm<kRows> + 1) void lora_expand_kernel(
-    const __grid_constant__ Lora l, const __grid_constant__ Grid grid, const float4* partials) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocksPerSm<kRows>) void lora_expand_kernel(const __grid_constant__ Lora l,
+                                                                          const __grid_constant__ Grid grid,
+                                                                          const float4* partials) {
   __shared__ __align__(16) float shrunk[2][kRows][kMostLanes * kRun];
   ptx::let_next_kernel_start();
   const bool is_gated = l.gate != Gate::kNone;
