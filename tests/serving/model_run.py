@@ -15,6 +15,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+import torch._inductor.config
 import vllm.platforms
 
 JOBS, RESULTS, DEVICE = sys.argv[1:4]
@@ -47,6 +48,7 @@ if DEVICE == "cpu":
         if module.__name__.startswith("vllm") and vars(module).get("PIN_MEMORY"):
             module.PIN_MEMORY = False
     torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda: None
+    torch._inductor.config.fallback_by_default = True  # its passes still run, but minutes of g++ do not
     torch.ops._moe_C.topk_softmax = route
     for name in LOOKED_UP.split():
         setattr(torch.ops._C, name, mock.Mock(["default"]))
@@ -174,5 +176,6 @@ for name, job in torch.load(JOBS).items():
             results[name]["error"] = f"{type(error).__name__}: {error}"
     torch.compiler.reset()
     gc.collect()
+    gc.freeze()  # or each collection would walk through all that vLLM has imported
 if RANK == 0:
     torch.save(results, RESULTS)
