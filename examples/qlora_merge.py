@@ -20,7 +20,7 @@ TEXT = "The harbour of Quillhaven is guarded by a copper heron. Every spring, it
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("output", help="the folder for the merged model")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-parser.add_argument("--steps", type=int, default=10, help="of training (default: 10)")
+parser.add_argument("--steps", type=int, default=8, help="of training (default: 8)")
 args = parser.parse_args()
 
 if hasattr(AutoConfig.from_pretrained(args.model), "quantization_config"):
@@ -31,10 +31,12 @@ else:  # round it to 4 bits first
         model = kernels_py.load_model(rounded)
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 
-# These layers become dense in the merge, and the others stay packed.
-model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=32, target_modules=["v_proj", "o_proj"]))
+# Adapted layers become dense in the merge, and the others stay packed. The last few blocks train quickest.
+blocks = list(range(model.config.num_hidden_layers))[-4:]
+lora = peft.LoraConfig(lora_alpha=32, target_modules=["o_proj", "down_proj"], layers_to_transform=blocks)
+model = peft.get_peft_model(model, lora)
 text = tokenizer(TEXT, return_tensors="pt").input_ids.to(model.device)
-optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=2e-3)
+optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=5e-3)
 for step in range(args.steps):
     loss = model(text, labels=text).loss
     loss.backward()

@@ -49,7 +49,7 @@ def leaving_dense(
     names = list(dense.values())
     both = sorted({*names, *dense})
 
-    def extended(key: str, more: Iterable[str]) -> dict[str, list[str]]:
+    def extended(key: str, more: Iterable[str]) -> dict[str, Any]:
         return {key: list(dict.fromkeys([*texts(config, key), *more]))}
 
     changes: dict[str, Any] = {}

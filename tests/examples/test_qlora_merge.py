@@ -17,6 +17,6 @@ def test_the_merged_model_has_learned(rounded, tmp_path, monkeypatch, capsys):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     merged = load_model(tmp_path)
     assert merged(names["text"], labels=names["text"]).loss < losses[-1] < losses[0] / 2
-    assert {"model.layers.0.self_attn.v_proj.weight", "model.layers.0.mlp.up_proj.qweight"} < {
+    assert {"model.layers.0.self_attn.o_proj.weight", "model.layers.0.mlp.up_proj.qweight"} < {
         *read_tensors(tmp_path)
     }

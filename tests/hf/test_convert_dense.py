@@ -41,8 +41,10 @@ def test_each_weight_is_the_twins_rounded_once(tmp_path, convert, device, kind, 
     folder = convert(pair.packed, "dense", device=device)
     got, expected = read_tensors(folder), read_tensors(pair.dense)
     assert got.keys() == expected.keys()
-    for key, tensor in expected.items():  # half a step, and float32's own error
-        torch.testing.assert_close(got[key].float(), tensor.float(), rtol=2**-11 + 2**-20, atol=2**-25)
+    # Half a step, and the error before it: float32's, but tiled integers keep 16 bits of a float32 scale.
+    rtol = 2**-11 + (2**-15 if kind == "mixed" else 2**-20)
+    for key, tensor in expected.items():
+        torch.testing.assert_close(got[key].float(), tensor.float(), rtol=rtol, atol=2**-25)
     assert plain(folder).dtype == FP16
 
 

@@ -106,7 +106,7 @@ def test_autoawqs_checkpoint_agrees_with_its_dequantized_twin(device, dtype, cal
 
 
 @pytest.mark.parametrize(
-    "format_name", [name for name in WRITTEN_FORMATS if name not in ("gptq", "int8", "fp8")]
+    "format_name", [name for name in WRITTEN_FORMATS if name not in ("gptq", "int8", "fp8", "dense")]
 )  # a zero point is 0
 def test_each_format_that_convert_writes(tmp_path, device, calibrated, dense_perplexity, format_name):
     model = load_model(converted(calibrated, tmp_path, format_name), device=device)

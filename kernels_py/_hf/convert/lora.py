@@ -171,7 +171,9 @@ def _expect_whole(path: str, change: Change, rank: float, config: Mapping[str, A
     wanted |= {"lora_magnitude_vector"} if config.get("use_dora") else set()
     for name in sorted(wanted ^ names):
         raise ValueError(f"it {'lacks' if name in wanted else 'has'} {path}.{name}, against its config")
-    b, a = change.factors() or ()
+    factors = change.factors()
+    assert factors is not None
+    b, a = factors
     if a.dim() != 2 or b.dim() != 2 or not len(a) == b.shape[1] == rank:
         raise ValueError(
             f"{path} has the factors {list(b.shape)} and {list(a.shape)}, but its config's rank is {rank}"
