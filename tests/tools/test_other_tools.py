@@ -18,7 +18,15 @@ from checkpoints import make_pair
 from kernels_py import load_model
 from tokenizing import CHAT_TEMPLATE, add_tokenizer, tokens_of
 
-RUN = [sys.executable, "-m", "kernels_py", "run", sys.executable, "-m"]
+RUN = [sys.executable, "-m", "kernels_py", "run", sys.executable]
+# Its command, less the 20 seconds that it takes to index its own tasks.
+LM_EVAL = """
+import functools, runpy
+from lm_eval.tasks import TaskManager
+
+TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+runpy.run_module("lm_eval", run_name="__main__")
+"""
 NEW_TOKENS, END = 6, 95
 
 
@@ -64,8 +72,8 @@ def serve(folder, device, offline, tmp_path):
         return [choice["delta"].get("content") for event in events for choice in event["choices"]]
 
     def start(*options):
-        command = [*RUN, "transformers.cli.transformers", "serve", folder, "--device", device.type, *options]
-        command += ["--host", "127.0.0.1", "--port", str(port)]
+        command = [*RUN, "-m", "transformers.cli.transformers", "serve", folder, *options]
+        command += ["--device", device.type, "--host", "127.0.0.1", "--port", str(port)]
         with log.open("w") as output:
             servers.append(
                 subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **offline)
@@ -114,7 +122,7 @@ def test_lm_eval_gets_the_models_likelihoods_and_text(folder, device, offline, t
     }
     for name, task in tasks.items():
         (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name} | common | task))
-    command = [*RUN, "lm_eval", "--model", "hf", "--model_args", f"pretrained={folder}"]
+    command = [*RUN, "-c", LM_EVAL, "--model", "hf", "--model_args", f"pretrained={folder}"]
     command += ["--tasks", "choose.yaml,write.yaml", "--device", device.type]
     command += ["--log_samples", "--output_path", "results"]
     result = subprocess.run(command, capture_output=True, text=True, **offline)

@@ -1,9 +1,11 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import textwrap
+from sysconfig import get_path
 
 import pytest
 import torch
@@ -70,6 +72,7 @@ def test_it_needs_a_command(cli, capsys):
     assert capsys.readouterr().err.endswith("required: COMMAND\n")
 
 
+@pytest.mark.skipif(not shutil.which("pytest", path=get_path("scripts")), reason="pytest lies elsewhere")
 def test_the_environments_own_commands_are_found_without_activating_it(run, tmp_path):
     assert run("pytest", "--version", env=os.environ | {"PATH": str(tmp_path)}).returncode == 0
 
