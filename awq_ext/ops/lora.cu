@@ -20,8 +20,7 @@ constexpr int kMostLanes = 16;  // that share a row of B
 constexpr int kQuadsAtOnce = 4;
 constexpr int kTallTile = 4;  // rows of x
 
-// Left to itself, ptxas saves registers by waiting for some loads before it starts
-// others.
+// Left to itself, ptxas saves registers by waiting for some loads before it starts others.
 template <int kRows>
 constexpr int kBlocksPerSm = kRows == 1 ? 5 : 3;
 

@@ -100,6 +100,15 @@ def test_a_dense_model_merged_or_not(pair_of, device):
         assert relative_error(run(adapted, 0), apart) < TOLERANCES[dense.dtype]
 
 
+@pytest.mark.parametrize(("targets", "calls"), [(["q_proj", "up_proj"], 7), (["o_proj"], 4)])
+def test_a_model_that_merging_made_partly_dense_stays_fused(model, targets, calls):
+    apart = run(adapted := peft.get_peft_model(model, lora(targets)).eval(), len(targets))
+    merged = adapted.merge_and_unload()
+    assert relative_error(run(merged, 0), apart) < TOLERANCES[model.dtype]
+    assert {text for name, text in explain(merged) if name.startswith("model.layers")} == {"fused"}
+    run(peft.get_peft_model(merged, lora()).eval(), calls)
+
+
 def test_both_ways_to_load_one(pair_of, model, device, tmp_path):
     peft.get_peft_model(load_model(pair_of().packed, device=device), lora()).save_pretrained(tmp_path)
     wrapped = peft.PeftModel.from_pretrained(load_model(pair_of().packed, device=device), tmp_path)
