@@ -78,7 +78,7 @@ class Build:
             assert self._toolkit
             command = [*flags.device(self._toolkit, self._sources, targets), *own]
         else:
-            command = [*flags.host(self._toolkit, self._sources, self._torch), *own]
+            command = flags.host(self._toolkit, self._sources, self._torch, own)
         if self._is_windows and not is_kernel:
             self._step(
                 output, "msvc", [str(source)], [*command, "/showIncludes", "/c", str(source), f"/Fo{output}"]

@@ -19,7 +19,7 @@ def _cxx() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
-def host(toolkit: Toolkit | None, sources: Path, torch_folder: Path) -> list[str]:
+def host(toolkit: Toolkit | None, sources: Path, torch_folder: Path, own: Sequence[str] = ()) -> list[str]:
     includes = [f"-I{each}" for each in (sources, torch_folder / "include", sysconfig.get_path("include"))]
     # The stable ABIs of torch 2.10 and Python 3.10.
     abi = ["-DTORCH_TARGET_VERSION=0x020a000000000000", "-DPy_LIMITED_API=0x030A0000"]
@@ -33,6 +33,7 @@ def host(toolkit: Toolkit | None, sources: Path, torch_folder: Path) -> list[str
         "-Wall",
         *_GCC,
         *shared,
+        *own,
         *shlex.split(os.environ.get("CXXFLAGS", "")),
     ]
 

@@ -19,7 +19,10 @@ PLAIN = {"softcap": 0.0, "sinks": None, "cos": None, "sin": None, "q_gain": None
 @each_storage
 @pytest.mark.parametrize("tokens", [1, 5])
 # On a GPU: one split, clusters of two and of eight, and a workspace.
-@pytest.mark.parametrize(("room", "heads"), [(20, (9, 1)), (260, (6, 2)), (1024, (7, 1)), (20000, (2, 1))])
+@pytest.mark.parametrize(
+    ("room", "heads"),
+    [(20, (9, 1)), (260, (6, 2)), (1024, (7, 1)), pytest.param(20000, (2, 1), marks=pytest.mark.gpu)],
+)
 def test_before_at_and_past_the_end_of_the_ring(device, dtype, size, is_fp8, tokens, room, heads):
     for lengths in [0, room - tokens], [room - 1, 3 * room + 7], [-5, 17]:
         with poisoning_new_memory():
