@@ -1,5 +1,7 @@
 """load_model, on checkpoints with no packed layer."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from adapting import assert_gives, with_lora
 from checkpoints import assert_same_tensors, logits_of, make_pair, read_tensors, write_tensors
 from generating import padded_prompt, turn
 from kernels_py import load_model
+from kernels_py._nn.collectives import ProcessGroup
 from support import BF16, FP16, relative_error
 
 
@@ -41,6 +44,13 @@ def test_a_device_map_and_an_adapter_in_the_folder(tmp_path, device):
     model = load_model(pair.dense, device_map={"": device}, dtype=torch.float32)
     assert (model.dtype, model.device.type) == (torch.float32, device.type)
     assert_gives(model, logits_of(twin))
+
+
+def test_options_that_cannot_apply(tmp_path, refusal, monkeypatch):
+    folder = dense_pair(tmp_path).dense
+    refusal(folder, "offloads nothing", device=None, device_map={"model": "cpu", "lm_head": "disk"})
+    monkeypatch.setattr(ProcessGroup, "of", lambda _: SimpleNamespace(size=2))
+    refusal(folder, "tensor_parallel needs packed layers", tensor_parallel=True)
 
 
 def test_a_missing_weight_is_not_made_up(tmp_path, refusal):

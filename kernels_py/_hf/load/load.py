@@ -67,6 +67,8 @@ def load_model(
             f"{option} needs packed layers, but {name_or_folder} is not quantized; "
             "`awq-kernels convert` can round it to 4 bits"
         )
+    if not checkpoint.scheme and isinstance(device_map, dict) and "disk" in device_map.values():
+        raise ValueError("load_model offloads nothing to the disk; transformers' from_pretrained can")
     is_adapted = has_adapter(checkpoint.folder)
     if is_adapted and process_group:
         raise ValueError(
