@@ -20,9 +20,6 @@ template <class Decoder>
 constexpr int kWidth = Decoder::kVectors * kLanes;
 
 template <class Decoder>
-constexpr bool kHasColumnScales = requires { Decoder::kHasColumnScales; };
-
-template <class Decoder>
 int64_t column_of(const Matrix& matrix, Strips strips, int64_t strip) {
   return least(strips.first_column + strip * kWidth<Decoder>, matrix.n - kWidth<Decoder>);
 }
@@ -110,16 +107,10 @@ void expand(const Matrix& matrix, Strips strips, int first_row, uint16_t* dense)
   for (int64_t strip = 0; strip < strips.count; ++strip) {
     const int64_t column = column_of<Decoder>(matrix, strips, strip);
     fill_panels<Decoder>(matrix, column, first_row, depth, panels);
-    Words column_scales[kVectors];
-    if constexpr (kHasColumnScales<Decoder>) {
-      load_transposed(column_scales,
-                      [&](int lane) { return static_cast<const float*>(matrix.extra) + column + 4 * lane; });
-    }
     for (int row = 0; row < depth; ++row) {
       Floats weights[kVectors];
       unroll<kVectors>([&](auto vector) AWQ_INLINE {
         weights[vector] = panels[vector / kTileVectors][row][vector % kTileVectors];
-        if constexpr (kHasColumnScales<Decoder>) weights[vector] *= Floats(column_scales[vector]);
       });
       store_bfloat16<kVectors, Decoder::kInterleave>(
           dense + ((first_row + row) * strips.count + strip) * kWidth<Decoder>, weights);
@@ -128,24 +119,24 @@ void expand(const Matrix& matrix, Strips strips, int first_row, uint16_t* dense)
 }
 
 template <class Decoder>
-constexpr Kernel kernel(const char* layout) {
-  return {layout,
-          kInstructionSet,
-          kWidth<Decoder>,
-          Decoder::kInterleave,
-          Decoder::kRowMultiple,
-          kHasColumnScales<Decoder>,
-          accumulate<Decoder>,
-          expand<Decoder>};
+constexpr Kernel kernel(const char* layout, decltype(Kernel::expand) expand = nullptr) {
+  constexpr bool kIsTiled = requires { Decoder::kIsTiled; };
+  return {layout,   kInstructionSet,     kWidth<Decoder>, Decoder::kInterleave, Decoder::kRowMultiple,
+          kIsTiled, accumulate<Decoder>, expand};
+}
+
+template <class Decoder>
+constexpr Kernel int4_kernel(const char* layout) {
+  return kernel<Decoder>(layout, expand<Decoder>);
 }
 
 }  // namespace
 
 constinit const Kernel AWQ_KERNELS[] = {
-    kernel<AwqGemm>("gemm"),
-    kernel<AlongRows<GemvPacking>>("gemv"),
-    kernel<AlongRows<GemvFastPacking>>("gemv_fast"),
-    kernel<Gptq>("gptq"),
+    int4_kernel<AwqGemm>("gemm"),
+    int4_kernel<AlongRows<GemvPacking>>("gemv"),
+    int4_kernel<AlongRows<GemvFastPacking>>("gemv_fast"),
+    int4_kernel<Gptq>("gptq"),
     kernel<Exl2>("exl2"),
     kernel<Tiled<Integers<8>>>("int8"),
     kernel<Tiled<Integers<3>>>("int3"),

@@ -31,10 +31,12 @@ struct Kernel {
   int width;         // of a strip
   int interleave;    // column c of a strip lies at c % interleave * (width / interleave) + c / interleave
   int row_multiple;  // of K, and of the size of a group that is not the only one
-  bool has_column_scales;
+  bool is_tiled;     // so that it pads K, and has column scales
   // sums [rows, strips.count, width] += x @ W, without the column scales.
   void (*accumulate)(const Matrix&, Strips, const float* x, int rows, float* sums);
   // Fills one block of the rows of dense [K, strips.count * width] with W, in order and rounded to bfloat16.
+  // Only 4-bit integers have it: other matrices may hold too few distinct weights for the roundings to
+  // average out.
   void (*expand)(const Matrix&, Strips, int first_row, uint16_t* dense);
 };
 

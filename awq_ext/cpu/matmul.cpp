@@ -101,7 +101,7 @@ void multiply_strips(const Kernel& kernel, const Matrix& matrix, const Operands&
       if (start + width > count)
         std::copy(own + start + width - count, own + width, own);  // less the overlap
     }
-    if (kernel.has_column_scales) {
+    if (kernel.is_tiled) {
       const float* scales = static_cast<const float*>(matrix.extra) + strips.first_column;
       for (int64_t index = 0; index < count; ++index) in_order[index] *= scales[index];
     }
@@ -117,8 +117,7 @@ const Kernel* find_kernel(std::string_view layout, const Matrix& matrix, int mos
     for (const Kernel* kernel = sets[index]; kernel->layout; ++kernel) {
       const bool has_whole_groups =
           matrix.group_size % kernel->row_multiple == 0 || matrix.group_size >= matrix.k;
-      // The tiled layouts are the only ones that pad K.
-      const bool has_whole_rows = matrix.k % kernel->row_multiple == 0 || kernel->has_column_scales;
+      const bool has_whole_rows = matrix.k % kernel->row_multiple == 0 || kernel->is_tiled;
       if (kernel->layout == layout && kernel->width <= matrix.n && has_whole_groups && has_whole_rows)
         return kernel;
     }

@@ -79,6 +79,7 @@ PyObject* expand_method(PyObject*, PyObject* arguments) {
   uint16_t* dense;
   if (!PyArg_ParseTuple(arguments, "O&LLL", parse_weights, &weights, &first_column, &count, &dense))
     return nullptr;
+  if (weights.kernel && !weights.kernel->expand) Py_RETURN_FALSE;
   return without_the_lock(weights,
                           [&] { expand(*weights.kernel, weights.matrix, first_column, count, dense); });
 }

@@ -130,7 +130,7 @@ struct Fp4 {
 template <class Number>
 struct Tiled {
   static constexpr int kVectors = 4, kInterleave = 4, kRowMultiple = 16, kSweep = kBlock;
-  static constexpr bool kHasColumnScales = true;
+  static constexpr bool kIsTiled = true;
   static constexpr int kBits = Number::kBits,
                        kPeriod = kBits == 3 ? 2 : 1;  // the steps that fill whole words
 

@@ -171,7 +171,7 @@ AWQ_INLINE inline Words load_nibbles(const uint32_t* words, int64_t first) {
   return spread >> by_lane([](int lane) { return lane % 8 * 4; }) & 15;
 }
 
-// Rounds to nearest. With an interleave, which is then kCount, the vectors' lanes take turns.
+// Rounds to nearest. With an interleave, which like kCount is then 8, the vectors' lanes take turns.
 template <int kCount, int kInterleave>
 AWQ_INLINE inline void store_bfloat16(uint16_t* address, const Floats* vectors) {
   const auto on_top = [&](int vector) AWQ_INLINE {
@@ -188,11 +188,7 @@ AWQ_INLINE inline void store_bfloat16(uint16_t* address, const Floats* vectors) 
     unroll<kCount / 2>([&](auto pair)
                            AWQ_INLINE { pairs[pair] = on_top(2 * pair) >> 16 | on_top(2 * pair + 1); });
     Words zipped[kCount / 2];
-    if constexpr (kCount == 4) {
-      zip<kLanes>(pairs[0], pairs[1], zipped);
-    } else {
-      zip<kLanes>(pairs[0], pairs[1], pairs[2], pairs[3], zipped);
-    }
+    zip<kLanes>(pairs[0], pairs[1], pairs[2], pairs[3], zipped);
     unroll<kCount / 2>([&](auto index) AWQ_INLINE { store(address + 2 * index * kLanes, zipped[index]); });
   }
 }

@@ -9,12 +9,12 @@ from kernels_py._formats import reference
 from kernels_py._formats.activations import FP8_ALWAYS, SIXTEEN_BITS
 from kernels_py._formats.common import Slabs
 from kernels_py._formats.fusion import NO_FUSION, Fusion
+from kernels_py._formats.registry import INT4_LAYOUTS
 from kernels_py._runtime import cpu
 
 _TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}  # Float in awq_ext/cpu/matmul.h
 _WIDEST_STRIP = 128
 _ROWS_FOR_DENSE = 32  # with fewer, expanding the weights costs more than the faster instructions save
-_DEPTH_FOR_DENSE = 256  # with fewer weights, their roundings to bfloat16 may not average out
 _SLAB_WEIGHTS = 1 << 20  # for each thread
 
 
@@ -75,7 +75,7 @@ def _suits_dense(y: Tensor, matrix: Matrix, fusion: Fusion) -> bool:
         and y.shape[0] >= _ROWS_FOR_DENSE
         and y.dtype == torch.bfloat16
         and matrix.n >= _WIDEST_STRIP
-        and matrix.k >= _DEPTH_FOR_DENSE
+        and matrix.layout in INT4_LAYOUTS
         and fusion.residual is None
         and not fusion.gate
     )

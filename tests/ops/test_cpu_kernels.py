@@ -69,7 +69,7 @@ def test_each_weight_is_decoded_exactly(kernels, kind):
     assert_same(torch.cat([layer(row[None]) for row in identity[::7]]), expected[::7])
 
 
-@kinds.each_kind(EACH_DECODER)
+@kinds.each_kind(kinds.only("gemm", "gemv", "decode", "gptq", "act-order"))
 def test_through_torchs_dense_matmul(kernels, monkeypatch, kind):
     monkeypatch.setattr(cpu, "multiplies_bfloat16", True)
     monkeypatch.setattr(cpu.module, "multiply", None)
@@ -78,6 +78,15 @@ def test_through_torchs_dense_matmul(kernels, monkeypatch, kind):
     assert_same(layer(torch.eye(320, dtype=BF16)[200:]), layer.dense.float().to(BF16)[200:])
     call = matmul_with(layer, 32, BF16)
     call.verify()
+
+
+@kinds.each_kind(kinds.only("exl2", "fp8", "nvfp4"))
+def test_matrices_that_may_hold_few_distinct_weights_are_never_rounded(kernels, monkeypatch, kind):
+    layer = kind(256, 256, 256, "cpu")
+    x = layer.normal(64, BF16)
+    expected = layer(x)
+    monkeypatch.setattr(cpu, "multiplies_bfloat16", True)
+    assert_same(layer(x), expected)
 
 
 def test_a_bias_through_torchs_dense_matmul_is_added_before_rounding(kernels, monkeypatch):
