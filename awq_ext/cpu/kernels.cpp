@@ -1,4 +1,4 @@
-// The loops that every layout shares. AWQ_KERNELS names this instruction set's list.
+// The loops that every layout shares. AWQ_KERNELS names this instruction set's table.
 //
 // A decoder gives a strip's weights as exact floats, in `kVectors` vectors a row: `decode` calls
 // `sink(row - first_row, vector, weights)` once for each, in any order. `kSweep` is how many rows of a strip
@@ -6,6 +6,7 @@
 // them all.
 #include "cpu/kernels.h"
 
+#include "cpu/context_sweep.h"
 #include "cpu/exl2_decoder.h"
 #include "cpu/int4_decoders.h"
 #include "cpu/tiled_decoders.h"
@@ -130,9 +131,7 @@ constexpr Kernel int4_kernel(const char* layout) {
   return kernel<Decoder>(layout, expand<Decoder>);
 }
 
-}  // namespace
-
-constinit const Kernel AWQ_KERNELS[] = {
+constexpr Kernel kMatmuls[] = {
     int4_kernel<AwqGemm>("gemm"),
     int4_kernel<AlongRows<GemvPacking>>("gemv"),
     int4_kernel<AlongRows<GemvFastPacking>>("gemv_fast"),
@@ -146,5 +145,9 @@ constinit const Kernel AWQ_KERNELS[] = {
     kernel<Tiled<Fp4<16>>>("nvfp4"),
     {},
 };
+
+}  // namespace
+
+constinit const InstructionSet AWQ_KERNELS{kMatmuls, score, mix};
 
 }  // namespace awq::cpu

@@ -40,7 +40,19 @@ struct Kernel {
   void (*expand)(const Matrix&, Strips, int first_row, uint16_t* dense);
 };
 
-// Each list ends with a null layout.
-extern const Kernel kernels_baseline[], kernels_avx2[], kernels_avx512[];
+// A run of positions in one head's keys or values. 16 divides `size`.
+struct Context {
+  const uint16_t* first;
+  int64_t stride, count, size;
+  bool is_bfloat16;
+};
+
+struct InstructionSet {
+  const Kernel* matmuls;  // up to one with a null layout
+  void (*score)(const Context& keys, const float* query, float* scores);
+  void (*mix)(const Context& values, const float* weights, float* sums);  // adds to the sums
+};
+
+extern const InstructionSet kernels_baseline, kernels_avx2, kernels_avx512;
 
 }  // namespace awq::cpu

@@ -1,11 +1,10 @@
 #include "cpu/matmul.h"
 
-#include <torch/headeronly/util/BFloat16.h>
-#include <torch/headeronly/util/Half.h>
-
 #include <algorithm>
 #include <cmath>
 #include <memory>
+
+#include "cpu/instruction_sets.h"
 
 namespace awq::cpu {
 namespace {
@@ -13,37 +12,12 @@ namespace {
 // Rows of x that share one decoding of the weights. A block of them stays in the second level of the cache,
 // and so do a task's sums.
 constexpr int64_t kMostRows = 288, kMostSums = 1 << 15;
-// About the weights, or the elements of x, whose work costs as much as waking a thread.
-constexpr int64_t kWeightsGrain = 1 << 17, kElementsGrain = 1 << 14;
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-const std::vector<const Kernel*>& usable_sets() {
-  static const auto sets = [] {
-    std::vector<const Kernel*> found{kernels_baseline};
-#ifdef __x86_64__
-    // Every CPU with AVX2 has F16C, which not every compiler can ask about.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(kernels_avx2);
-    if (found.size() == 2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"))
-      found.push_back(kernels_avx512);
-#endif
-    return found;
-  }();
-  return sets;
-}
-
-// Calls `body` with the start of a row, as a pointer of its type.
-template <class Body>
-void visit(const Rows& rows, int64_t row, Body body) {
-  const auto as = [&]<class T>(T*) { body(static_cast<T*>(rows.data) + row * rows.row_stride); };
-  if (rows.type == Float::kHalf) return as(static_cast<torch::headeronly::Half*>(nullptr));
-  if (rows.type == Float::kBFloat16) return as(static_cast<torch::headeronly::BFloat16*>(nullptr));
-  as(static_cast<float*>(nullptr));
-}
+// About the weights whose work costs as much as waking a thread.
+constexpr int64_t kWeightsGrain = 1 << 17;
 
 void stage_row(const Operands& operands, int64_t k, int64_t row, float* staged, int64_t block_stride) {
-  const int64_t stride = operands.x.column_stride;
-  visit(operands.x, row, [&](auto* x) {
+  const int64_t stride = operands.x.step();
+  operands.x.visit(0, 0, row, [&](auto* x) {
     for (int64_t first = 0; first < k; first += kBlock, staged += block_stride) {
       const int64_t count = std::min<int64_t>(kBlock, k - first);
       if (operands.sources) {
@@ -67,11 +41,11 @@ float gated(Gate gate, float value, float factor) {
 
 // Takes a row's sums for `count` columns from `first`, in order, through the fusion and into y.
 void finish_row(const Operands& operands, int64_t row, int64_t first, int64_t count, float* sums) {
-  for (const Rows& term : {operands.bias, operands.residual}) {
+  for (const View& term : {operands.bias, operands.residual}) {
     if (!term.data) continue;
-    visit(term, row, [&](auto* values) {
+    term.visit(0, 0, row, [&](auto* values) {
       for (int64_t index = 0; index < count; ++index)
-        sums[index] += float(values[(first + index) * term.column_stride]);
+        sums[index] += float(values[(first + index) * term.step()]);
     });
   }
   if (operands.gate != Gate::kNone) {
@@ -79,9 +53,8 @@ void finish_row(const Operands& operands, int64_t row, int64_t first, int64_t co
     for (int64_t index = 0; index < count; ++index)
       sums[index] = gated(operands.gate, sums[2 * index], sums[2 * index + 1]);
   }
-  visit(operands.y, row, [&](auto* y) {
-    for (int64_t index = 0; index < count; ++index)
-      y[(first + index) * operands.y.column_stride] = sums[index];
+  operands.y.visit(0, 0, row, [&](auto* y) {
+    for (int64_t index = 0; index < count; ++index) y[(first + index) * operands.y.step()] = sums[index];
   });
 }
 
@@ -111,10 +84,9 @@ void multiply_strips(const Kernel& kernel, const Matrix& matrix, const Operands&
 
 }  // namespace
 
-const Kernel* find_kernel(std::string_view layout, const Matrix& matrix, int most) {
-  const auto& sets = usable_sets();
-  for (int index = std::min(most, int(sets.size()) - 1); index >= 0; --index) {
-    for (const Kernel* kernel = sets[index]; kernel->layout; ++kernel) {
+const Kernel* find_kernel(std::string_view layout, const Matrix& matrix, int widest) {
+  for (int index = widest; index >= 0; --index) {
+    for (const Kernel* kernel = usable_sets()[index]->matmuls; kernel->layout; ++kernel) {
       const bool has_whole_groups =
           matrix.group_size % kernel->row_multiple == 0 || matrix.group_size >= matrix.k;
       const bool has_whole_rows = matrix.k % kernel->row_multiple == 0 || kernel->is_tiled;
@@ -123,20 +95,6 @@ const Kernel* find_kernel(std::string_view layout, const Matrix& matrix, int mos
     }
   }
   return nullptr;
-}
-
-std::vector<const char*> instruction_sets() {
-  std::vector<const char*> names;
-  for (const Kernel* kernels : usable_sets()) names.push_back(kernels->instruction_set);
-  return names;
-}
-
-bool multiplies_bfloat16() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16");  // every CPU with AMX has it too
-#else
-  return false;
-#endif
 }
 
 void multiply(const Kernel& kernel, const Matrix& matrix, const Operands& operands) {

@@ -99,6 +99,13 @@ AWQ_INLINE inline void zip(Words a, Words b, Words c, Words d, Words* all) {
   zip<kRun>(even[0], odd[0], all), zip<kRun>(even[1], odd[1], all + 2);
 }
 
+template <int kApart = kLanes / 2>
+AWQ_INLINE inline float sum_of_lanes(Floats values) {
+  values += Floats(shuffle(Words(values), Words(values), [](int lane) { return lane ^ kApart; }));
+  if constexpr (kApart > 1) return sum_of_lanes<kApart / 2>(values);
+  return values[0];
+}
+
 AWQ_INLINE inline Floats to_floats(Words codes) { return __builtin_convertvector(Ints(codes), Floats); }
 
 // Lane i of words[j] is word j at address_of(i).
@@ -161,7 +168,15 @@ AWQ_INLINE inline Pair from_16_bits(Words words, bool is_bfloat16) {
 
 // A lane for each of the 16-bit numbers at `address`.
 AWQ_INLINE inline Floats load_16_bits(const uint16_t* address, bool is_bfloat16) {
+#if defined(__AVX512BW__)
+  if (!is_bfloat16) return _mm512_cvtph_ps(load<__m256i>(address));
+  return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(address))) << 16);
+#elif defined(__AVX2__)
+  if (!is_bfloat16) return _mm256_cvtph_ps(load<__m128i>(address));
+  return Floats(Words(_mm256_cvtepu16_epi32(load<__m128i>(address))) << 16);
+#else
   return from_16_bits(__builtin_convertvector(load<Halves>(address), Words), is_bfloat16).low;
+#endif
 }
 
 // A lane for each nibble from the `first`, which is a multiple of 4 in the baseline and otherwise of 8.

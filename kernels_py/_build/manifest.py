@@ -15,7 +15,9 @@ BUILT_FOR = "_built.json"
 
 # The one extension that needs no toolkit. It is not in EXTENSIONS, which are those for a GPU.
 CPU_EXTENSION = "_cpu_ext"
-CPU_SOURCES = ("cpu/matmul.cpp", "cpu/module.cpp")
+CPU_SOURCES = tuple(
+    f"cpu/{stem}.cpp" for stem in ("attention", "instruction_sets", "matmul", "module", "norm")
+)
 CPU_KERNELS = "cpu/kernels.cpp"  # compiled once for each instruction set
 
 

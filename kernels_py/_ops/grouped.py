@@ -17,7 +17,7 @@ from kernels_py._base.arguments import (
 )
 from kernels_py._formats import awq_gemm as gemm
 from kernels_py._formats.fusion import Fusion
-from kernels_py._ops import cpu
+from kernels_py._ops import cpu_matmul
 from kernels_py._ops.define import define
 from kernels_py._ops.matmul import gemm_matrix
 from kernels_py._ops.routing import expect_count, expect_indices, most_blocks
@@ -61,14 +61,16 @@ class Slots(NamedTuple):
         return x.new_empty(tokens, top, width)
 
     @torch.no_grad()
-    def fill(self, y: Tensor, x: Tensor, experts: int, matrix_of: Callable[[int], cpu.Matrix]) -> Tensor:
+    def fill(
+        self, y: Tensor, x: Tensor, experts: int, matrix_of: Callable[[int], cpu_matmul.Matrix]
+    ) -> Tensor:
         owners, rows = self._owners(experts), x.expand(-1, y.shape[1], -1)
         y.zero_()
         # This waits for the routing, which costs far less than multiplying by the experts that have no slots.
         for expert in owners[owners != _NO_EXPERT].unique().tolist():
             slots = (owners == expert).nonzero(as_tuple=True)
             total = y.new_empty(len(slots[0]), y.shape[2], dtype=torch.float32)
-            cpu.matmul(total, rows[slots], matrix_of(expert), None, Fusion(gate=self.gate))
+            cpu_matmul.matmul(total, rows[slots], matrix_of(expert), None, Fusion(gate=self.gate))
             y[slots] = (total * self.topk_weights[slots].unsqueeze(1) if self.mul_weights else total).to(
                 y.dtype
             )

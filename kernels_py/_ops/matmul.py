@@ -25,7 +25,7 @@ from kernels_py._formats.fusion import SCHEMA as FUSION
 from kernels_py._formats.fusion import Fusion
 from kernels_py._formats.layout import Int4Layout
 from kernels_py._formats.registry import INT4_LAYOUTS
-from kernels_py._ops import cpu
+from kernels_py._ops import cpu_matmul
 from kernels_py._ops.define import define
 from kernels_py._runtime.native import extension_of_layout
 from kernels_py._runtime.tuning import advisor
@@ -41,22 +41,22 @@ def split_options(
     return Fusion(bias, residual, gate), mode
 
 
-def gemm_matrix(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> cpu.Matrix:
+def gemm_matrix(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> cpu_matmul.Matrix:
     k, (groups, n), packed = qweight.shape[0], scales.shape, (qweight, scales, qzeros)
-    return cpu.Matrix("gemm", packed, k, n, k // groups, gemm.slabs(*packed))
+    return cpu_matmul.Matrix("gemm", packed, k, n, k // groups, gemm.slabs(*packed))
 
 
 def _int4_matrix(
     layout: Int4Layout, qweight: Tensor, scales: Tensor, qzeros: Tensor, group_size: int
-) -> cpu.Matrix:
+) -> cpu_matmul.Matrix:
     (k, n), packed = layout.features(qweight), (qweight, scales, qzeros)
     size = layout.group_size_in_a_call(k, scales, group_size)
-    return cpu.Matrix(layout.name, packed, k, n, size, layout.slabs(*packed, size))
+    return cpu_matmul.Matrix(layout.name, packed, k, n, size, layout.slabs(*packed, size))
 
 
-def _multiplying_by(matrix: Callable[..., cpu.Matrix], operands: int) -> Callable[..., Tensor]:
+def _multiplying_by(matrix: Callable[..., cpu_matmul.Matrix], operands: int) -> Callable[..., Tensor]:
     def fill(y: Tensor, x: Tensor, *rest: Any) -> Tensor:
-        return cpu.matmul(y, x, matrix(*rest[:operands]), None, *split_options(*rest[operands:]))
+        return cpu_matmul.matmul(y, x, matrix(*rest[:operands]), None, *split_options(*rest[operands:]))
 
     return fill
 
@@ -150,7 +150,7 @@ def _fill_gptq(
     *options: Any,
 ) -> None:
     matrix = _int4_matrix(INT4_LAYOUTS["gptq"], qweight, scales, qzeros, group_size)
-    cpu.matmul(out, x, matrix, sources, *split_options(*options))
+    cpu_matmul.matmul(out, x, matrix, sources, *split_options(*options))
 
 
 def _check_exl2(
@@ -176,8 +176,10 @@ def _fill_exl2(
 ) -> None:
     _bits, _group_size, _shared_weights, out, *fusion = rest
     packed = q_weight, q_scale, chunks
-    matrix = cpu.Matrix("exl2", packed, len(sources), q_weight.shape[1], exl2.CHUNK_ROWS, exl2.slabs(*packed))
-    cpu.matmul(out, x, matrix, sources, Fusion(*fusion))
+    matrix = cpu_matmul.Matrix(
+        "exl2", packed, len(sources), q_weight.shape[1], exl2.CHUNK_ROWS, exl2.slabs(*packed)
+    )
+    cpu_matmul.matmul(out, x, matrix, sources, Fusion(*fusion))
 
 
 awq_gemm = define(

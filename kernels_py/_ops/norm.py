@@ -17,6 +17,7 @@ from kernels_py._base.arguments import (
     reject,
 )
 from kernels_py._ops.define import define
+from kernels_py._runtime import cpu
 from kernels_py._runtime.native import extensions
 
 FP16_SATURATION = 64512.0
@@ -33,8 +34,28 @@ def _check(x: Tensor, weight: Tensor, eps: float, out: Tensor, adds_one: bool = 
     expect_size("rows", math.prod(x.shape[:-1]), Limit.ROWS)
 
 
+def _fill_by_cpu_kernel(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, out: Tensor, adds_one: bool = False
+) -> None:
+    if x.numel() == 0:
+        return
+    width, outputs = x.shape[-1], [out] if residual is None else [out, residual]
+    is_direct = all(each.is_contiguous() for each in outputs) and cpu.are_apart(
+        (*outputs, x, weight), len(outputs)
+    )
+    staged = outputs if is_direct else [each.clone(memory_format=torch.contiguous_format) for each in outputs]
+    rows = [each.reshape(-1, width) for each in (x, *staged)]
+    views = rows[1], None if residual is None else rows[2], rows[0], weight
+    cpu.call("normalize", views, (), *rows[0].shape, eps, adds_one)
+    for output, result in zip(outputs, staged, strict=True):
+        if output is not result:
+            output.copy_(result)
+
+
 @torch.no_grad()
 def _fill(_: None, x: Tensor, weight: Tensor, eps: float, out: Tensor, adds_one: bool = False) -> None:
+    if cpu.serves(x):
+        return _fill_by_cpu_kernel(x, None, weight, eps, out, adds_one)
     gain = weight.float() + 1 if adds_one else weight.float()
     wide = x.float().contiguous()  # or the order of the sum would depend on the strides
     normed = wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps) * gain
@@ -49,6 +70,8 @@ def _check_sum(x: Tensor, residual: Tensor, *arguments: Any) -> None:
 
 @torch.no_grad()
 def _fill_sum(_: None, x: Tensor, residual: Tensor, weight: Tensor, *arguments: Any) -> None:
+    if cpu.serves(x):
+        return _fill_by_cpu_kernel(x, residual, weight, *arguments)
     total = x + residual
     _fill(None, total, weight, *arguments)
     residual.copy_(total)  # last, since the weight may lie in it

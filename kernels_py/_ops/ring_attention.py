@@ -5,6 +5,8 @@ q is [B, Tq, H, D], and k and v are [B, Tq, Hkv, D]. Position p of a sample lies
 itself and earlier positions: at most `window` in all, none before `starts`, and none that is overwritten.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,9 +14,11 @@ from kernels_py._base.arguments import FLOAT_DTYPES, expect_dtype, expect_on_dev
 from kernels_py._formats import fp8
 from kernels_py._ops.attention import attend, check_caches, check_optional, check_query
 from kernels_py._ops.define import define
+from kernels_py._runtime import cpu
 from kernels_py._runtime.native import extensions
 
 _LONGEST = 2**30
+_MOST_CPU_TOKENS = 8  # the kernel sweeps the cache for each, so torch's matmuls win beyond
 
 
 def _expect_both_or_neither(name: str, tensor: Tensor | None, other_name: str, other: Tensor | None) -> None:
@@ -85,6 +89,16 @@ def rotated(heads: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Te
     return wide
 
 
+def _suits_the_cpus_kernel(q: Tensor, keys: Tensor, values: Tensor) -> bool:
+    return (
+        cpu.serves(q)
+        and q.shape[1] <= _MOST_CPU_TOKENS
+        and q.shape[3] % 16 == 0
+        and keys.dtype == q.dtype
+        and keys.stride(3) == values.stride(3) == 1
+    )
+
+
 @torch.no_grad()
 def _fill(
     out: Tensor,
@@ -116,6 +130,19 @@ def _fill(
     if out.numel() == 0:
         return out
     capacity = keys.shape[2]
+    if _suits_the_cpus_kernel(q, keys, values):
+        angles = (None if each is None else each.expand(len(q), -1, -1) for each in (cos, sin))
+
+        def apart(tensor: Any) -> Any:
+            return tensor if cpu.are_apart((tensor, keys, values), 1) else tensor.clone()
+
+        inputs = map(apart, (q, k, v, sinks, *angles, q_gain, k_gain))
+        starts, lengths = apart(starts.contiguous()), apart(lengths.contiguous())
+        places = cpu.widest(), starts.data_ptr(), lengths.data_ptr()
+        sizes = *q.shape, keys.shape[1], capacity, window, 0 if cos is None else cos.shape[2]
+        options = scale, softcap, eps, is_interleaved, adds_one
+        cpu.call("attend", (out, keys, values, *inputs), (starts, lengths), *places, *sizes, *options)
+        return out
     own = lengths.clamp(0, _LONGEST)[:, None] + torch.arange(q.shape[1], device=q.device)
     q, k, v = prepared(q, q_gain), prepared(k, k_gain).to(k.dtype), v.clone()
     for ring, new in (keys, k), (values, v):

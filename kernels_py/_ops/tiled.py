@@ -24,7 +24,7 @@ from kernels_py._formats import activations, reference
 from kernels_py._formats.fusion import SCHEMA as FUSION
 from kernels_py._formats.registry import TILED_LAYOUTS
 from kernels_py._formats.tiled_codes import STAGE
-from kernels_py._ops import cpu, grouped
+from kernels_py._ops import cpu_matmul, grouped
 from kernels_py._ops.define import define
 from kernels_py._ops.matmul import split_options
 from kernels_py._runtime.native import extensions
@@ -72,10 +72,10 @@ def _check_activations(x: Tensor, qweight: Tensor) -> None:
 
 def _matrix(
     qweight: Tensor, scales: Tensor, column_scales: Tensor, number: int, k: int, group_size: int
-) -> cpu.Matrix:
+) -> cpu_matmul.Matrix:
     layout, packed = TILED_LAYOUTS[NUMBERS[number]], (qweight, scales, column_scales)
     slabs = layout.slabs(*packed, k, min(group_size, k))
-    return cpu.Matrix(layout.name, packed, k, column_scales.shape[0], group_size, slabs)
+    return cpu_matmul.Matrix(layout.name, packed, k, column_scales.shape[0], group_size, slabs)
 
 
 def _gemm_output(x: Tensor, *arguments: Any) -> Tensor:
@@ -97,7 +97,7 @@ def _gemm_output(x: Tensor, *arguments: Any) -> Tensor:
 
 
 def _fill_gemm(y: Tensor, x: Tensor, *arguments: Any) -> Tensor:
-    return cpu.matmul(y, x, _matrix(*arguments[:6]), arguments[6], *split_options(*arguments[7:]))
+    return cpu_matmul.matmul(y, x, _matrix(*arguments[:6]), arguments[6], *split_options(*arguments[7:]))
 
 
 def _dense_output(*arguments: Any) -> Tensor:

@@ -9,6 +9,7 @@ import kernels_py
 from kernels_py._checkpoints.shards import Shards
 from kernels_py._hf.decode.lane import Lane
 from kernels_py._runtime.graphs import Graph
+from kernels_py._runtime.tapes import Tape
 
 
 @pytest.fixture
@@ -30,6 +31,7 @@ def counts(monkeypatch):
     count(Lane, "step_and_choose", "steps")
     count(Graph, "__init__", "captures")
     count(Graph, "replay", "replays")
+    count(Tape, "replay", "tape replays")
     return seen
 
 

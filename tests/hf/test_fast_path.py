@@ -59,7 +59,21 @@ def test_plain_generate_chooses_the_best_tokens(model, twin, device, counts):
     assert counts["steps"] == 24
     # The prompt's graph, and two kinds of step.
     assert (counts["captures"], counts["replays"]) == ((3, 2 + 22) if device.type == "cuda" else (0, 0))
+    assert counts["tape replays"] == (20 if device.type == "cpu" else 0)  # each kind is run, then recorded
     assert_same(model.generate(**prompt, max_new_tokens=1), expected[:, :13])
+
+
+def test_an_attention_of_the_users_own_sees_every_step(pairs, device, monkeypatch):
+    seen, sdpa = [], transformers.AttentionInterface()["sdpa"]
+
+    def attend(*arguments, **options):
+        seen.append(1)
+        return sdpa(*arguments, **options)
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "own", attend)
+    model = load_model(pairs["llama"].packed, device=device, attn_implementation="own")
+    model.generate(**padded_prompt(device, [0]), min_new_tokens=5, max_new_tokens=5)
+    assert len(seen) == 5 * model.config.num_hidden_layers
 
 
 def test_from_pretrained_has_it_too(pairs, patched, counts):

@@ -12,6 +12,7 @@ from kernels_py._ops.matmul import awq_gemm, exl2_gemm, gptq_gemm
 from kernels_py._runtime import cpu
 from kernels_py._tools.harness.samples import SAMPLES, Weights
 from matmul_calls import Fused, assert_gated, matmul_with
+from step_calls import RingStep
 from support import BF16, FP16, ROOT, Layer, assert_same
 
 pytestmark = pytest.mark.skipif(cpu.module is None, reason=cpu.ABSENCE)
@@ -73,7 +74,7 @@ def test_each_weight_is_decoded_exactly(kernels, kind):
 def test_through_torchs_dense_matmul(kernels, monkeypatch, kind):
     monkeypatch.setattr(cpu, "multiplies_bfloat16", True)
     monkeypatch.setattr(cpu.module, "multiply", None)
-    monkeypatch.setattr("kernels_py._ops.cpu._SLAB_WEIGHTS", 256 * 320 // torch.get_num_threads())
+    monkeypatch.setattr("kernels_py._ops.cpu_matmul._SLAB_WEIGHTS", 256 * 320 // torch.get_num_threads())
     layer = kind(320, 408, 64, "cpu")
     assert_same(layer(torch.eye(320, dtype=BF16)[200:]), layer.dense.float().to(BF16)[200:])
     call = matmul_with(layer, 32, BF16)
@@ -185,3 +186,10 @@ def test_what_no_kernel_takes_is_still_right(kind, shape):
     assert cpu.instruction_set_for(kind.layout, *shape) is None
     layer = kind(*shape, "cpu", exact=True)
     assert_same(layer(x := layer.small_integers(3)), layer.expected(x))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(FP16, 80), (BF16, 64)])
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_attention_around_the_end_of_a_ring(kernels, monkeypatch, dtype, size, tokens):
+    monkeypatch.setattr("kernels_py._ops.ring_attention.attend", None)
+    RingStep("cpu", dtype, [0, 98, 307], tokens=tokens, room=100, size=size, heads=(6, 2)).verify()

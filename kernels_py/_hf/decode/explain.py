@@ -14,10 +14,8 @@ def explain(model: Any) -> Iterator[tuple[str, str]]:
     if isinstance(found, str):
         yield "generate", f"transformers' own loop, since {found}"
         return
-    recipe, how = (
-        found[0].recipe,
-        "replayed as a graph" if model.device.type == "cuda" else "run eagerly on this device",
-    )
+    recipe = found[0].recipe
+    how = "replayed as a graph" if model.device.type == "cuda" else "without CUDA graphs on this device"
     yield "generate", f"the fast path, {how}" + f", up to {recipe.reach} tokens" * bool(recipe.reach)
     yield "prompts and guesses", "fused" if recipe.takes_several_tokens else "transformers' code"
     counts = collections.Counter(

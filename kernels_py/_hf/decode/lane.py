@@ -14,6 +14,7 @@ from kernels_py._hf.decode.chooser import Chooser
 from kernels_py._hf.decode.rings import FixedLayer, LayerShape, RingLayer
 from kernels_py._runtime.graphs import Graph
 from kernels_py._runtime.plans import Override, current_override
+from kernels_py._runtime.tapes import Tape
 
 _MOST_FAILED_CAPTURES = 3  # another thread can spoil one, by waiting for the whole GPU
 _MOST_GRAPHED_TOKENS = 256  # of a batch's prompts; longer ones keep the GPU busy without a graph
@@ -58,6 +59,7 @@ class Lane:
     ) -> None:
         self.shadow, self.size, self.has_rings = shadow, size, has_rings
         self._graphs: dict[Key, Graph] = {}
+        self._tapes: dict[Key, Tape | None] = {}  # a CPU's graphs; None after the first run
         self._failed_captures, self._uncaptured = 0, dict[Key, Work]()
         self._buffers: dict[object, list[Tensor]] = {}  # each graph's inputs, and then its logits
         self._options: dict[str, Any] = {"use_cache": True, "return_dict": True}
@@ -84,7 +86,8 @@ class Lane:
 
     @property
     def nbytes(self) -> int:
-        return self._cache_bytes + sum(t.nbytes for held in self._buffers.values() for t in held)
+        in_tapes = sum(tape.nbytes for tape in self._tapes.values() if tape)
+        return self._cache_bytes + in_tapes + sum(t.nbytes for held in self._buffers.values() for t in held)
 
     def place(self, starts: Tensor, length: int, positions: Tensor | None) -> None:
         """Of the next token."""
@@ -141,11 +144,15 @@ class Lane:
     def prompt(self, tokens: Tensor, positions: Tensor | None, vocabulary: int, may_pad: bool) -> Tensor:
         """The logits of the last of `tokens` [B, T], until the next call. It does not advance.
 
-        A short prompt is bound by the host, so it is padded at its end to a width that has a graph.
+        On a GPU a short prompt is bound by the host, so it is padded at its end to a width that has a graph.
         """
         count = tokens.shape[1]
         width = padded_width(count)
-        if not may_pad or positions is None or len(tokens) * width > _MOST_GRAPHED_TOKENS:
+        if (
+            not (may_pad and tokens.is_cuda)
+            or positions is None
+            or len(tokens) * width > _MOST_GRAPHED_TOKENS
+        ):
             return self.forward(tokens, positions, logits_to_keep=1)[:, -1]
         shapes = (
             (len(tokens), width),
@@ -194,11 +201,21 @@ class Lane:
         is_watched = torch._C._len_torch_dispatch_stack() > 0
         if key in self._graphs and not is_watched:
             return self._graphs[key].replay()
+        if self.starts.is_cpu and self.has_rings and not is_watched:  # other attention copies the whole cache
+            return self._play_tape(key, work)
         work(self)
         if self.starts.is_cuda and not is_watched:
             self._uncaptured[key] = work
             if captures_now:
                 self._capture(key)
+
+    def _play_tape(self, key: Key, work: Work) -> None:
+        if key in self._tapes and self._tapes[key] is None:
+            self._tapes[key] = Tape(lambda: work(self))
+        elif (tape := self._tapes.setdefault(key, None)) and tape.is_replayable:
+            tape.replay()
+        else:
+            work(self)
 
     def capture_prompts(self) -> None:
         """Once their first tokens are out."""

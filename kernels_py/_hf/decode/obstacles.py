@@ -7,11 +7,12 @@ import torch
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import GenerationMixin
+from transformers import AttentionInterface, GenerationMixin
 
 from kernels_py._hf.decode.snapshot import namespaces_of
 from kernels_py._hf.forms.probe import UnlikeError
 from kernels_py._hf.modules.edits import home_of, is_known, own_forward
+from kernels_py._runtime.tapes import depends_on_values
 
 _IDLE_HOOKS = ("kernels_py.", "transformers.utils.output_capturing")
 _LARGEST_ON_THE_CPU = 2**15  # in width times blocks; a larger model's trial would cost more than it saves
@@ -27,6 +28,9 @@ def obstacle_in(model: Any) -> str | None:
         return "on this device its matmuls take nearly all the time"
     if any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in _LOOP_METHODS):
         return "it has a loop of its own"
+    attention = AttentionInterface().get(config._attn_implementation)
+    if attention is not None and not is_known(attention):
+        return f"its attention comes from {home_of(attention)}"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a global hook is registered"
     modules = dict(model.named_modules())
@@ -73,12 +77,10 @@ class RefusingHostReads(TorchDispatchMode):
         inputs, outputs = (
             [t for t in tree_leaves(tree) if isinstance(t, torch.Tensor)] for tree in (args, result)
         )
-        is_a_gather = op is torch.ops.aten.index.Tensor and all(t.dtype != torch.bool for t in inputs[1:])
-        is_a_read = torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
         # Other ops take scalars from the host, and attention gives its seed there.
         is_a_copy = op in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
         devices = {t.device for t in (*inputs, *outputs) if t.dim() or is_a_copy}
         is_on_the_device = any(t.device == self._device for t in (*inputs, *outputs))
-        if is_on_the_device and (len(devices) > 1 or (is_a_read and not is_a_gather)):
+        if is_on_the_device and (len(devices) > 1 or depends_on_values(op, inputs)):
             raise UnlikeError(f"its step passes values through the host, in {op}")
         return result

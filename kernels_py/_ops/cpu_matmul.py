@@ -12,7 +12,6 @@ from kernels_py._formats.fusion import NO_FUSION, Fusion
 from kernels_py._formats.registry import INT4_LAYOUTS
 from kernels_py._runtime import cpu
 
-_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}  # Float in awq_ext/cpu/matmul.h
 _WIDEST_STRIP = 128
 _ROWS_FOR_DENSE = 32  # with fewer, expanding the weights costs more than the faster instructions save
 _SLAB_WEIGHTS = 1 << 20  # for each thread
@@ -38,34 +37,23 @@ def matmul(
     activations: int = SIXTEEN_BITS,
 ) -> Tensor:
     """As `reference.matmul`."""
-    if cpu.module and x.is_cpu and activations != FP8_ALWAYS:
+    if cpu.serves(x) and activations != FP8_ALWAYS:
         tensors = codes, scales, _ = [tensor.contiguous() for tensor in matrix.tensors]
         weights = (
-            *(matrix.layout, len(cpu.instruction_sets) - 1, *map(Tensor.data_ptr, tensors)),
+            *(matrix.layout, cpu.widest(), *map(Tensor.data_ptr, tensors)),
             *(codes.shape[0], *scales.shape[:2], matrix.k, matrix.n, min(matrix.group_size, matrix.k)),
             scales.dtype == torch.bfloat16,
         )
+        x, bias, residual = _apart_from(y, x), _apart_from(y, fusion.bias), _apart_from(y, fusion.residual)
         if _suits_dense(y, matrix, fusion):
-            is_done = _by_dense_slabs(
-                cpu.module, y, reference.gathered(x, sources), matrix, weights, fusion.bias
-            )
+            is_done = _by_dense_slabs(y, reference.gathered(x, sources), matrix, weights, bias)
         else:
-            is_done = _by_kernel(cpu.module, y, x, weights, sources, fusion)
+            order = None if sources is None else sources.contiguous()
+            sizes = fusion.gate, *x.shape, 0 if order is None else order.data_ptr()
+            is_done = cpu.call("multiply", (y, x, bias, residual), (*tensors, order), weights, *sizes)
         if is_done:
             return y
     return reference.matmul(y, x, matrix.slabs, sources, fusion, activations)
-
-
-def _by_kernel(
-    kernels: Any, y: Tensor, x: Tensor, weights: object, sources: Tensor | None, fusion: Fusion
-) -> bool:
-    bias, residual = _apart_from(y, fusion.bias), _apart_from(y, fusion.residual)
-    if x.shape[0] > 1:  # the kernel reads all of one row before it writes
-        x = _apart_from(y, x)
-    sources = None if sources is None else sources.contiguous()
-    operands = map(_rows, (y, x, bias, residual))
-    address = 0 if sources is None else sources.data_ptr()
-    return bool(kernels.multiply(weights, *operands, fusion.gate, *x.shape, address))
 
 
 def _suits_dense(y: Tensor, matrix: Matrix, fusion: Fusion) -> bool:
@@ -82,10 +70,9 @@ def _suits_dense(y: Tensor, matrix: Matrix, fusion: Fusion) -> bool:
 
 
 @torch.no_grad()
-def _by_dense_slabs(
-    kernels: Any, y: Tensor, x: Tensor, matrix: Matrix, weights: object, bias: Tensor | None
-) -> bool:
-    x, bias = _apart_from(y, x).contiguous(), _apart_from(y, bias)
+def _by_dense_slabs(y: Tensor, x: Tensor, matrix: Matrix, weights: object, bias: Tensor | None) -> bool:
+    assert cpu.module
+    x = x.contiguous()
     strips = min(matrix.n, torch.get_num_threads() * _SLAB_WEIGHTS // matrix.k) // _WIDEST_STRIP
     width = max(1, strips) * _WIDEST_STRIP
     slab = x.new_empty(matrix.k, width)
@@ -94,7 +81,7 @@ def _by_dense_slabs(
             count = min(width, -((start - matrix.n) // _WIDEST_STRIP) * _WIDEST_STRIP)
             columns = slice(first := min(start, matrix.n - count), first + count)
             dense = slab.view(-1)[: matrix.k * count].view(matrix.k, count)
-            if not kernels.expand(weights, first, count, dense.data_ptr()):
+            if not cpu.module.expand(weights, first, count, dense.data_ptr()):
                 return False
             y[:, columns] = x @ dense if bias is None else torch.addmm(bias[columns], x, dense)
     return True
@@ -102,15 +89,4 @@ def _by_dense_slabs(
 
 def _apart_from(y: Tensor, tensor: Any) -> Any:
     """A copy of an input, if writing to y might change it."""
-    if tensor is None:
-        return None
-    own, other = y.untyped_storage(), tensor.untyped_storage()
-    offset = other.data_ptr() - own.data_ptr()
-    return tensor.clone() if -other.nbytes() < offset < own.nbytes() else tensor
-
-
-def _rows(tensor: Tensor | None) -> tuple[int, ...] | None:
-    """A vector is the same in every row."""
-    if tensor is None:
-        return None
-    return tensor.data_ptr(), _TYPES[tensor.dtype], *(0, *tensor.stride())[-2:]
+    return tensor.clone() if cpu.share_storage(y, tensor) else tensor
