@@ -28,7 +28,7 @@ LAYER_K, LAYER_N = 128, 32
 LAYERS = [*LAYOUTS, "gptq-act-order"]
 # `convert` writes no zero point of 0 into gptq.
 CHECKPOINTS = [name for name in WRITTEN_FORMATS if name not in ("gptq", "fp8")]
-CHECKPOINTS += ["gptq-symmetric", "compressed-tensors-symmetric-sharded", "saved-act-order"]
+CHECKPOINTS += ["gptq-symmetric", "compressed-tensors-symmetric-sharded", "saved-act-order", "saved-merged"]
 
 CONFIG = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -153,6 +153,15 @@ def model_values(sample):
     return matrices, {key: dense_values(key, *shape) for key, shape in DENSE_SHAPES.items()}
 
 
+def merged(model):
+    """An untrained adapter adds nothing, but leaves its layers dense."""
+    import peft
+
+    return peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=["up_proj", "o_proj"])
+    ).merge_and_unload()
+
+
 def write_checkpoint(sample, folder):
     matrices, tensors = model_values(sample)
     for name, matrix in matrices.items():
@@ -162,7 +171,8 @@ def write_checkpoint(sample, folder):
         write_tensors(Path(source), tensors, 2 if "sharded" in sample else 1)
         Path(source, "config.json").write_text(json.dumps(config))
         if sample.startswith("saved"):
-            kernels_py.load_model(source, device="cpu").save_pretrained(folder)
+            model = kernels_py.load_model(source, device="cpu")
+            (merged(model) if "merged" in sample else model).save_pretrained(folder)
         else:
             name = sample.partition("-symmetric")[0]
             assert main(["convert", source, str(folder), "--format", name, "--device", "cpu"]) == 0

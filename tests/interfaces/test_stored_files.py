@@ -26,7 +26,7 @@ def each_stored(pattern):
 
 
 def assert_holds(layer, weights, bias):
-    rows = torch.eye(len(weights), dtype=FP16, device=next(layer.buffers()).device)
+    rows = torch.eye(len(weights), dtype=FP16, device=[*layer.buffers(), *layer.parameters()][0].device)
     assert_same(layer(rows).cpu(), weights + bias)
 
 
@@ -69,7 +69,8 @@ def test_a_stored_checkpoint_opens(path, device):
     matrices, dense = samples.model_values(path.name)
     for name, matrix in matrices.items():
         assert_holds(model.get_submodule(name), matrix.weights(), dense.pop(f"{name}.bias", 0))
-    assert_same_tensors({key: tensor.cpu() for key, tensor in model.named_parameters()}, dense)
+    others = {key: t.cpu() for key, t in model.named_parameters() if key.rpartition(".")[0] not in matrices}
+    assert_same_tensors(others, dense)
     assert {key: getattr(model.config, key) for key in samples.CONFIG} == samples.CONFIG
 
 
@@ -77,7 +78,7 @@ def test_a_stored_checkpoint_opens(path, device):
 def test_a_stored_checkpoint_is_saved_as_it_was(tmp_path, path):
     load_model(path, device="cpu").save_pretrained(tmp_path)
     assert_same_tensors(read_tensors(tmp_path), read_tensors(path))
-    assert read_config(tmp_path)["quantization_config"] == read_config(path)["quantization_config"]
+    assert read_config(tmp_path).get("quantization_config") == read_config(path).get("quantization_config")
 
 
 @pytest.mark.parametrize("sample", samples.CHECKPOINTS)
