@@ -24,7 +24,7 @@ struct AwqGemm {
   AWQ_INLINE static void decode(const Matrix& matrix, int64_t column, int first_row, int rows, Sink sink) {
     const int64_t stride = matrix.n / 8;
     const auto code = [](Words words, int vector)
-                          AWQ_INLINE { return words >> (vector / 2 + vector % 2 * 4) * 4 & 15; };
+                          AWQ_INLINE { return lowest_nibble(words >> (vector / 2 + vector % 2 * 4) * 4); };
     for_groups(matrix, first_row, rows, [&](int64_t group, int begin, int end) AWQ_INLINE {
       const auto* scales = static_cast<const uint16_t*>(matrix.scales) + group * matrix.n + column;
       const auto* zeros = static_cast<const uint32_t*>(matrix.extra) + group * stride + column / 8;
@@ -33,9 +33,8 @@ struct AwqGemm {
       Scaler scalers[kVectors];
       unroll<4>([&](auto index) AWQ_INLINE {
         const Pair pair = from_16_bits(halves[index], matrix.has_bfloat16_scales);
-        scalers[2 * index] = Scaler::around(to_floats(code(load<Words>(zeros), 2 * index)), pair.low);
-        scalers[2 * index + 1] =
-            Scaler::around(to_floats(code(load<Words>(zeros), 2 * index + 1)), pair.high);
+        scalers[2 * index] = Scaler::around(code(load<Words>(zeros), 2 * index), pair.low);
+        scalers[2 * index + 1] = Scaler::around(code(load<Words>(zeros), 2 * index + 1), pair.high);
       });
       const auto* codes = static_cast<const uint32_t*>(matrix.codes) + begin * stride + column / 8;
       for (int row = begin; row < end; ++row, codes += stride) {
@@ -73,7 +72,7 @@ struct Gptq {
 #pragma GCC unroll 1
         for (int nibble = 0; nibble < 8; ++nibble) {
           unroll<kVectors>([&](auto vector) AWQ_INLINE {
-            sink(row + nibble, vector, scalers[vector](words[vector] & 15));
+            sink(row + nibble, vector, scalers[vector](lowest_nibble(words[vector])));
             words[vector] >>= 4;
           });
         }
@@ -110,7 +109,7 @@ struct AlongRows {
           for (int nibble = 0; nibble < 8; ++nibble) {
             unroll<kVectors>([&](auto vector) AWQ_INLINE {
               sink(row - first_row + Packing::row_of(word, nibble), vector,
-                   scalers[vector](rest[vector] & 15));
+                   scalers[vector](lowest_nibble(rest[vector])));
               rest[vector] >>= 4;
             });
           }
@@ -130,7 +129,7 @@ struct GemvPacking {
     const auto* zeros = static_cast<const uint32_t*>(matrix.extra) + column * (stride / 8) + group / 8;
     const Words halves = by_lane([&](int lane) { return scales[lane * stride]; });
     const Words words = by_lane([&](int lane) { return zeros[lane * (stride / 8)]; });
-    return Scaler::around(to_floats(words >> int(group % 8 * 4) & 15),
+    return Scaler::around(lowest_nibble(words >> int(group % 8 * 4)),
                           from_16_bits(halves, matrix.has_bfloat16_scales).low);
   }
 };

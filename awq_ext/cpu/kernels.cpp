@@ -101,20 +101,21 @@ void accumulate(const Matrix& matrix, Strips strips, const float* x, int rows, f
 }
 
 template <class Decoder>
-void expand(const Matrix& matrix, Strips strips, int first_row, uint16_t* dense) {
-  constexpr int kVectors = Decoder::kVectors;
-  const int depth = int(least(kBlock, matrix.k - first_row));
+void expand(const Matrix& matrix, Strips strips, int block_row, uint16_t* dense) {
+  constexpr int kVectors = Decoder::kVectors, kSweep = least(Decoder::kSweep, kBlock);
   Panel panels[kVectors / kTileVectors];
-  for (int64_t strip = 0; strip < strips.count; ++strip) {
-    const int64_t column = column_of<Decoder>(matrix, strips, strip);
-    fill_panels<Decoder>(matrix, column, first_row, depth, panels);
-    for (int row = 0; row < depth; ++row) {
-      Floats weights[kVectors];
-      unroll<kVectors>([&](auto vector) AWQ_INLINE {
-        weights[vector] = panels[vector / kTileVectors][row][vector % kTileVectors];
-      });
-      store_bfloat16<kVectors, Decoder::kInterleave>(
-          dense + ((first_row + row) * strips.count + strip) * kWidth<Decoder>, weights);
+  for (int first_row = block_row; first_row < least(block_row + kBlock, matrix.k); first_row += kSweep) {
+    const int depth = int(least(kSweep, matrix.k - first_row));
+    for (int64_t strip = 0; strip < strips.count; ++strip) {
+      fill_panels<Decoder>(matrix, column_of<Decoder>(matrix, strips, strip), first_row, depth, panels);
+      for (int row = 0; row < depth; ++row) {
+        Floats weights[kVectors];
+        unroll<kVectors>([&](auto vector) AWQ_INLINE {
+          weights[vector] = panels[vector / kTileVectors][row][vector % kTileVectors];
+        });
+        store_bfloat16<kVectors, Decoder::kInterleave>(
+            dense + ((first_row + row) * strips.count + strip) * kWidth<Decoder>, weights);
+      }
     }
   }
 }

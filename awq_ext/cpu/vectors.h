@@ -108,6 +108,15 @@ AWQ_INLINE inline float sum_of_lanes(Floats values) {
 
 AWQ_INLINE inline Floats to_floats(Words codes) { return __builtin_convertvector(Ints(codes), Floats); }
 
+AWQ_INLINE inline Floats lowest_nibble(Words words) {
+#ifdef __AVX512BW__
+  return _mm512_permutexvar_ps(__m512i(words),
+                               to_floats(by_lane([](int lane) { return lane; })));  // masks too
+#else
+  return to_floats(words & 15);
+#endif
+}
+
 // Lane i of words[j] is word j at address_of(i).
 template <class AddressOf>
 AWQ_INLINE inline void load_transposed(Words* words, AddressOf address_of) {
@@ -213,7 +222,8 @@ struct Scaler {
   Floats scale, offset;
 
   AWQ_INLINE static Scaler around(Floats zero, Floats scale) { return {scale, -zero * scale}; }
-  AWQ_INLINE Floats operator()(Words codes) const { return to_floats(codes) * scale + offset; }
+  AWQ_INLINE Floats operator()(Floats codes) const { return codes * scale + offset; }
+  AWQ_INLINE Floats operator()(Words codes) const { return (*this)(to_floats(codes)); }
 };
 
 }  // namespace
