@@ -432,6 +432,10 @@ def test_only_a_streamer_with_the_users_code_has_the_model_checked_at_each_step(
         monkeypatch.setattr(Snapshot, "is_current", is_current := mock.Mock(return_value=True))
         model.generate(**prompt, max_new_tokens=5, streamer=streamer)
         assert is_current.call_count == checks
+    nested = transformers.StoppingCriteriaList([lambda ids, *_, **__: ids.new_zeros(1).bool()])
+    monkeypatch.setattr(Snapshot, "is_current", is_current := mock.Mock(return_value=True))
+    model.generate(**prompt, max_new_tokens=5, stopping_criteria=[nested])
+    assert is_current.call_count == 5
 
 
 def test_an_adapter_that_is_switched_within_a_call(model, device, counts):

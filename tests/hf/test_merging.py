@@ -178,6 +178,30 @@ def test_unmerging_gives_back_the_same_bits(pair, device):
     adapted(some_tokens(device)).logits.sum().backward()
 
 
+@pytest.mark.parametrize("target", ["q_proj", "k_proj", "v_proj", "gate_proj"])
+def test_disabling_a_merged_adapter_unmerges_it_within_the_next_call(pair, target):
+    expected = logits_of(model := load_model(pair.packed, device="cpu"))
+    adapted = with_lora(model, [target]).eval()
+    adapted.merge_adapter()
+    with adapted.disable_adapter():
+        assert relative_error(logits_of(adapted), expected) < 0.002
+    adapted.merge_adapter()
+    with adapted.disable_adapter():
+        adapted.generate(**padded_prompt("cpu"), max_new_tokens=3)
+    assert_same(logits_of(adapted.unload()), expected)
+
+
+@pytest.mark.parametrize("base", ["packed", "dense"])
+@pytest.mark.parametrize(
+    ("targets", "options"),
+    [(["lm_head"], {}), (["embed_tokens"], {}), (["k_proj"], {"trainable_token_indices": [3, 4]})],
+)
+def test_a_tied_embedding(pair, tmp_path, base, targets, options):
+    model = load_model(getattr(pair, base), device="cpu")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    merge_save_and_load(with_lora(model, targets, **options), tmp_path)
+
+
 def test_the_rest_share_a_matmul_and_the_old_one_is_freed(pair):
     model = load_model(pair.packed, device="cpu")
     old = weakref.ref(model.model.layers[0].self_attn.q_proj)
@@ -212,8 +236,9 @@ def test_a_merge_that_fails_changes_nothing(pair, fault):
     assert_same_tensors(adapted.state_dict(), state)
 
 
-def test_it_is_not_saved_beside_its_adapter(pair, tmp_path):
-    adapted = with_lora(load_model(pair.packed, device="cpu"), SOME)
+@pytest.mark.parametrize(("base", "targets"), [("packed", SOME), ("dense", SOME), ("packed", ["lm_head"])])
+def test_it_is_not_saved_beside_its_adapter(pair, tmp_path, base, targets):
+    adapted = with_lora(load_model(getattr(pair, base), device="cpu"), targets)
     adapted.save_pretrained(tmp_path)
     with pytest.raises(FileExistsError, match="once more"):
         adapted.merge_and_unload().save_pretrained(tmp_path)

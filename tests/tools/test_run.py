@@ -90,7 +90,7 @@ def test_the_users_sitecustomize_runs_once_and_nothing_is_imported(run, tmp_path
 @pytest.fixture
 def load_from_a_stand_in(tmp_path):
     """A script beside a transformers that the package cannot work with."""
-    write(tmp_path / "transformers" / "__init__.py", "")
+    write(tmp_path / "transformers" / "__init__.py", "__version__ = '5.17.0'")
     source = "class PreTrainedModel: from_pretrained = classmethod(lambda cls: 'stock')"
     write(tmp_path / "transformers" / "modeling_utils.py", source)
     return "from transformers.modeling_utils import PreTrainedModel; print(PreTrainedModel.from_pretrained())"
@@ -102,6 +102,14 @@ def test_a_python_without_the_package_runs_and_says_so(run, tmp_path, load_from_
     result = run("sh", "-c", only_the_hook, "sh", "bare/bin/python", "-c", load_from_a_stand_in)
     assert (result.returncode, result.stdout) == (0, "stock\n")
     assert result.stderr.endswith("runs unpatched, because autoawq-kernels is not installed for it\n")
+
+
+@pytest.mark.parametrize("version", ["4.46.3", "5.16.0.dev0"])
+def test_an_older_transformers_runs_and_says_so(run, tmp_path, load_from_a_stand_in, version):
+    write(tmp_path / "transformers" / "__init__.py", f"__version__ = {version!r}")
+    result = run(sys.executable, "-c", load_from_a_stand_in)
+    assert (result.returncode, result.stdout) == (0, "stock\n")
+    assert result.stderr.endswith("runs unpatched, because its transformers is older than 5.17\n")
 
 
 def test_a_failure_to_patch_is_an_error(run, load_from_a_stand_in):

@@ -148,7 +148,7 @@ class _ByModule:
             raise ValueError(f"expected a JSON object for {patterns_key}, got {given!r}")
         for number in config.get(key), *given.values():
             if not isinstance(number, int | float) or (key == "r" and number <= 0):
-                raise ValueError(f"expected a positive number for {key}, got {number!r}")
+                raise ValueError(f"expected a {'positive ' * (key == 'r')}number for {key}, got {number!r}")
         self._usual: float = config[key]
         self._others: list[tuple[Pattern, float]] = [
             (patterns.compile(rf"(.*\.)?({text})$"), number) for text, number in given.items()

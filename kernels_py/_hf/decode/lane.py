@@ -122,6 +122,8 @@ class Lane:
 
     def store(self, cache: Cache, begin: int, end: int, is_last: bool) -> None:
         """Appends those positions to a cache that holds the ones before. `is_last` frees each layer."""
+        if is_last:
+            self._tapes.clear()  # they hold the layers too
         for i, own in enumerate(self.cache.layers):
             if isinstance(own, FixedLayer):
                 Cache.update(cache, *own.read(begin, end), i)  # past FP8Cache's encoding

@@ -49,6 +49,8 @@ def obstacle_in(model: Any) -> str | None:
 def _obstacle_in_module(module: Any) -> str | None:
     if module.training:
         return "is in training mode"
+    if vars(module).get("merged_adapters") and module.disable_adapters:
+        return "is about to unmerge an adapter"
     hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
     if not all(home_of(hook).startswith(_IDLE_HOOKS) for hook in hooks):
         return "has a hook"

@@ -27,6 +27,8 @@ _CALLBACK_METHODS = ("put", "on_finalized_text", "__call__")
 
 def _is_stock(callback: Any) -> bool:
     """Whether a streamer or a criterion is transformers' own, and has none of the user's methods."""
+    if isinstance(callback, list) and not all(map(_is_stock, callback)):  # criteria may nest
+        return False
     methods = (getattr(callback, name, None) for name in _CALLBACK_METHODS)
     return type(callback).__module__.startswith("transformers.") and all(map(is_stock, methods))
 

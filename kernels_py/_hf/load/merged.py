@@ -82,7 +82,8 @@ def settle_ties(model: Any) -> None:
 
     def parameter(key: str) -> object:
         path, _, name = key.rpartition(".")
-        return getattr(model.get_submodule(path), name)
+        module = model.get_submodule(path)
+        return getattr(getattr(module, "original_module", module), name)  # peft's wrapper may compute a copy
 
     tied = {
         target: source

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from kernels_py._base.arguments import FLOAT_DTYPES, name_of
 from kernels_py._hf.decode.generate import fast_path_of
+from kernels_py._hf.load import saving
 from kernels_py._hf.load.merged import settle_ties
 from kernels_py._hf.modules.joined import Siblings
 from kernels_py._hf.modules.linear import PackedLinear
@@ -35,13 +36,15 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
     methods: dict[str, Any] = {}
     if isinstance(parent, peft.BaseTunerLayer) and isinstance(child, PackedLinear):
         methods = {"merge": _merge, "unmerge": _unmerge}
-    elif (
-        isinstance(parent, peft.BaseTuner)
-        and isinstance(child, PreTrainedModel)
-        and any(isinstance(each, PackedLinear) for each in child.modules())
-    ):
+    elif isinstance(parent, peft.BaseTuner) and isinstance(child, PreTrainedModel) and _is_ours(child):
         methods = {"merge_adapter": _merge_adapter, "merge_and_unload": _merge_and_unload}
     vars(parent).update({key: functools.partial(method, parent) for key, method in methods.items()})
+
+
+def _is_ours(model: nn.Module) -> bool:
+    """A dense model from load_model has our save_pretrained."""
+    saves_here = getattr(model.save_pretrained, "func", None) is saving.save_pretrained
+    return saves_here or any(isinstance(each, PackedLinear) for each in model.modules())
 
 
 def install() -> None:
@@ -130,6 +133,7 @@ def _merge_and_unload(
         tuner, progressbar=progressbar, safe_merge=safe_merge, adapter_names=adapter_names
     )
     model._hf_peft_config_loaded = False  # or save_pretrained would look for an adapter to save
+    setattr(model, saving.HAS_MERGED, True)
     settle_ties(model)
     if quantizer := getattr(model, "hf_quantizer", None):
         quantizer.restate(model)

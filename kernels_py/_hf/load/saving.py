@@ -7,6 +7,8 @@ from typing import Any
 from kernels_py._checkpoints.replacing import replacing
 from kernels_py._hf.load.adapters import CONFIG_FILE
 
+HAS_MERGED = "_has_merged_an_adapter"  # an attribute of the model
+
 
 def save_pretrained(
     model: Any,
@@ -16,16 +18,16 @@ def save_pretrained(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    if quantizer := getattr(model, "hf_quantizer", None):
-        saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
-        if (
-            not saves_adapter
-            and Path(save_directory, CONFIG_FILE).exists()
-            and quantizer.has_merged_layers(model)
-        ):
-            raise FileExistsError(
-                f"{save_directory} holds an adapter, which loading would apply to the merged model once more"
-            )
+    quantizer, saves_adapter = (
+        getattr(model, "hf_quantizer", None),
+        getattr(model, "_hf_peft_config_loaded", False),
+    )
+    has_merged = getattr(model, HAS_MERGED, False) or (quantizer and quantizer.has_merged_layers(model))
+    if has_merged and not saves_adapter and Path(save_directory, CONFIG_FILE).exists():
+        raise FileExistsError(
+            f"{save_directory} holds an adapter, which loading would apply to the merged model once more"
+        )
+    if quantizer:
         quantizer.given_state = state_dict  # transformers asks the quantizer, and drops its argument
     try:
         with replacing(Path(save_directory)) as staged:

@@ -110,6 +110,7 @@ class Siblings:
         self._names = tuple(named)
 
     def _take(self, members: list["PackedLinear"], arranged: _Arrangement) -> None:
+        self._waiting = None  # peft may unmerge in the middle of a forward pass, and the indices change
         for index, (member, matmul) in enumerate(itertools.zip_longest(members, arranged.matmuls)):
             member.siblings, member.index, member.is_filled = self, index, True
             member.matmul = matmul and matmul.train(member.training)

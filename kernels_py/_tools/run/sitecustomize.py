@@ -57,8 +57,9 @@ def _patch_on_first_use(module: ModuleType) -> None:
     class_name, name = _CLASS_METHODS[module.__name__]
     if importlib.util.find_spec("kernels_py") is None:
         return _warn("autoawq-kernels is not installed for it")
-    if (owner := getattr(module, class_name, None)) is None:
+    if tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) < (5, 17):
         return _warn("its transformers is older than 5.17")
+    owner = getattr(module, class_name)
     original = vars(owner)[name].__func__
 
     @functools.wraps(original)
