@@ -119,7 +119,8 @@ def random_exl2_layer(k, n, order):
     groups = [(5, 32)] + [(4, 32)] * (k // 32 - 1)
     middle = torch.tensor([2 ** (bits - 1) for bits, _ in groups]).repeat_interleave(32)[:, None]
     codes, scale_codes = (torch.rand(k, n) * 2 * middle).long(), torch.randint(10, 16, (len(groups), n))
-    unit = ((torch.rand(len(groups)) + 1) / (1280 * k**0.5)).half()
+    # Each group's weights deviate by about k^-0.5, as the other kinds' do, however wide its codes are.
+    unit = ((torch.rand(len(groups)) + 1) / (160 * middle[::32, 0] * k**0.5)).half()
     packed = packers.exl2(codes, groups, scale_codes, unit, order)._asdict()
     del packed["q_perm"]
     stored = (codes - middle) * ((scale_codes + 1) ** 2 * unit.double()[:, None]).repeat_interleave(32, 0)

@@ -53,8 +53,8 @@ struct Exl2 {
       for (int word = 0, left = 0; word < bits; ++word) {  // `left` bits are in `rest`
         const auto* codes = static_cast<const uint32_t*>(matrix.codes) +
                             least(int64_t(chunk.first_word) + word, matrix.code_rows - 1) * matrix.n + column;
-        unroll<kVectors * kLanes / 16>([&](auto line)
-                                           AWQ_INLINE { prefetch(codes + 16 * line, 16 * bits * matrix.n); });
+        unroll<kVectors * kLanes / 16>(
+            [&](auto line) AWQ_INLINE { prefetch(codes + 16 * line, kStripsAhead * sizeof rest); });
         const int row = 2 * index + *rows++;
         unroll<kVectors>([&](auto vector) AWQ_INLINE {
           const Words words = load<Words>(codes + vector * kLanes);

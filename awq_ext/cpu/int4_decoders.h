@@ -38,7 +38,7 @@ struct AwqGemm {
       });
       const auto* codes = static_cast<const uint32_t*>(matrix.codes) + begin * stride + column / 8;
       for (int row = begin; row < end; ++row, codes += stride) {
-        prefetch(codes, 4 * stride * rows);
+        prefetch(codes, kStripsAhead * sizeof(Words));
         const Words words = load<Words>(codes);
         unroll<kVectors>([&](auto vector) AWQ_INLINE {
           sink(row - first_row, vector, scalers[vector](code(words, vector)));
@@ -67,8 +67,8 @@ struct Gptq {
         Words words[kVectors];
         unroll<kVectors>([&](auto vector)
                              AWQ_INLINE { words[vector] = load<Words>(codes + vector * kLanes); });
-        unroll<kVectors * kLanes / 16>([&](auto line)
-                                           AWQ_INLINE { prefetch(codes + 16 * line, matrix.n * rows / 2); });
+        unroll<kVectors * kLanes / 16>(
+            [&](auto line) AWQ_INLINE { prefetch(codes + 16 * line, kStripsAhead * sizeof words); });
 #pragma GCC unroll 1
         for (int nibble = 0; nibble < 8; ++nibble) {
           unroll<kVectors>([&](auto vector) AWQ_INLINE {
@@ -105,7 +105,7 @@ struct AlongRows {
         }
         for (int word = 0; word < 4; ++word) {
           Words rest[kVectors] = {words[0][word], words[1][word], words[2][word], words[3][word]};
-#pragma GCC unroll 1
+#pragma GCC unroll 8
           for (int nibble = 0; nibble < 8; ++nibble) {
             unroll<kVectors>([&](auto vector) AWQ_INLINE {
               sink(row - first_row + Packing::row_of(word, nibble), vector,

@@ -108,7 +108,7 @@ void multiply(const Kernel& kernel, const Matrix& matrix, const Operands& operan
       for (int64_t row = begin; row < end; ++row)
         stage_row(operands, matrix.k, first_row + row, &staged[row * kBlock], rows * kBlock);
     });
-    const int64_t most_strips = ceil_div(kMostSums, std::max(rows, 8) * width);
+    const int64_t most_strips = ceil_div(kMostSums, rows * width);
     parallel_for(ceil_div(matrix.n, width), ceil_div(kWeightsGrain, padded_k * width * rows),
                  [&](int64_t begin, int64_t end) {
                    const int64_t step = ceil_div(end - begin, ceil_div(end - begin, most_strips));

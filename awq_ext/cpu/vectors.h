@@ -58,6 +58,9 @@ AWQ_INLINE inline void store(void* address, Vector vector) {
   __builtin_memcpy(address, &vector, sizeof vector);
 }
 
+// A sweep reads too many rows of a row-major layout at once for the hardware to prefetch them.
+constexpr int kStripsAhead = 4;
+
 // Into the second level of the cache. The address need not be valid.
 AWQ_INLINE inline void prefetch(const void* address, int64_t bytes_ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes_ahead), 0, 2);

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import regex
-
 MAX_LENGTH = MAX_REPEATS = 1 << 16
 MAX_SLOW_SECONDS = 0.5  # for all of a config's slow matches together
 _SLOW_SECONDS = 0.001  # a real pattern takes microseconds
@@ -23,6 +21,8 @@ class Patterns:
         self._source, self._seconds_left, self._repeats = source, MAX_SLOW_SECONDS, 0
 
     def compile(self, text: str) -> Pattern:
+        import regex  # of the transformers extra, without which the command must still start
+
         # The regex module unrolls counted repeats as it compiles.
         counts = (max(1, int(count[:9])) for count in re.findall(r"\{(\d+)", text))
         self._repeats += math.prod(counts) - 1

@@ -12,7 +12,6 @@ from torch._compile import _disable_dynamo
 from kernels_py._base.arguments import FLOAT_DTYPES, expect_matrix_size, expect_shape, reject
 from kernels_py._base.capture import is_captured
 from kernels_py._base.gradients import is_autocast, needs_gradient
-from kernels_py._formats.activations import SIXTEEN_BITS
 from kernels_py._formats.fusion import GATES, NO_FUSION, Fusion
 from kernels_py._formats.interleave import interleave_columns
 from kernels_py._formats.layout import Bits, GroupSize
@@ -88,7 +87,6 @@ class QuantLinear(nn.Module):
     """
 
     bias: torch.Tensor | None
-    _mode = SIXTEEN_BITS  # the op's `activations`; older pickles have none
 
     def __init__(
         self,

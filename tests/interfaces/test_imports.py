@@ -18,3 +18,15 @@ print(*sys.modules)
     ours = {name.split(".")[1] for name in modules if name.startswith("kernels_py.")}
     assert ours == {"_base", "_build", "_checkpoints", "_formats"}
     assert "transformers" not in modules
+
+
+def test_the_command_needs_no_extra_until_it_loads_a_model(tmp_path):
+    script = """
+import sys
+sys.modules.update(dict.fromkeys("transformers regex safetensors huggingface_hub numpy matplotlib".split()))
+from kernels_py._cli import main
+print([main(command.split()) for command in ("info --device cpu", "generate", "convert a b")])
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout.endswith("[0, 1, 1]\n"), result.stderr
+    assert result.stderr.count("needs transformers: pip install") == 2

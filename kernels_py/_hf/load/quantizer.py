@@ -80,7 +80,7 @@ class PackedConfig(QuantizationConfigMixin):
 class PackedQuantizer(HfQuantizer):
     quantization_config: PackedConfig
     requires_calibration = True  # so that it only ever meets checkpoints that are packed already
-    _merged: MergedLayers | None = None  # split models and older pickles have none
+    _merged: MergedLayers | None = None  # split models have none
 
     def __init__(self, quantization_config: PackedConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)

@@ -57,8 +57,6 @@ def layout_with_fp8(layout: str, n: int) -> str | None:
 class LayerCodec:
     """A layer's way from its checkpoint's tensors, and back to the same bits."""
 
-    activations: Activations = None  # older pickles have none
-
     def __init__(self, stored: StoredLayer, split: Split | None, activations: Activations = None) -> None:
         self.stored, self.split, self.activations = stored, split, activations
         self.kept: dict[str, Tensor] = {}

@@ -69,17 +69,6 @@ def prepare(arguments: argparse.Namespace) -> Callable[[torch.device], None]:
     return functools.partial(_report, group_sizes, options.DTYPES[arguments.dtype], has_peer)
 
 
-def compile_peer(index: int, dtype: str = "float16", group_size: int = 128) -> None:
-    """Fills Humming's cache for one of the blocks' four layers, so that processes can share that work."""
-    block, device = BLOCKS[index // 2], torch.device("cuda")
-    (k, n), cells = block.layers[index % 2], _cells(block, device)
-    weights = Weights(k, n, resolve_group_size(group_size, k), device)
-    peer = HummingExperts(block.experts, weights, options.DTYPES[dtype], [block.top * t for t in TOKENS])
-    for cell in cells.values():
-        peer.bind(peer.copy(), _rows(cell, k, index % 2 == 1, options.DTYPES[dtype]), cell.ids)()
-    torch.cuda.synchronize()
-
-
 def _logits(block: Block, device: torch.device) -> dict[int, Tensor]:
     generator = torch.Generator(device).manual_seed(0)
     return {t: torch.randn(t, block.experts, generator=generator, device=device) for t in TOKENS}

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from kernels_py._checkpoints.checkpoint import open_checkpoint
 from kernels_py._runtime.plans import force_main_loop
 from kernels_py._tools.generate import loading, ranks
 from kernels_py._tools.generate.conversation import Conversation
@@ -29,6 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.main_loop and device.type != "cuda":
         raise ValueError("--main-loop chooses among GPU kernels, but the model would run on the CPU")
     options.expect_activations(arguments.activations, device, arguments.main_loop)
+
+    from kernels_py._checkpoints.checkpoint import open_checkpoint
 
     checkpoint = open_checkpoint(arguments.model)
     conversation = Conversation(checkpoint, arguments)

@@ -2,13 +2,14 @@
 
 import argparse
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from kernels_py._checkpoints.checkpoint import Checkpoint
+if TYPE_CHECKING:
+    from kernels_py._checkpoints.checkpoint import Checkpoint
 
 
 class Conversation:
-    def __init__(self, checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
+    def __init__(self, checkpoint: "Checkpoint", arguments: argparse.Namespace) -> None:
         from transformers import AutoTokenizer
 
         self.tokenizer: Any = AutoTokenizer.from_pretrained(

@@ -6,16 +6,18 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from kernels_py._base.arguments import name_of
-from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._runtime.native import extension_of_layout
 from kernels_py._tools import convert
 from kernels_py._tools.generate import ranks
 from kernels_py._tools.harness import options
+
+if TYPE_CHECKING:
+    from kernels_py._checkpoints.checkpoint import Checkpoint
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -31,7 +33,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 @contextlib.contextmanager
-def loaded(checkpoint: Checkpoint, device: torch.device, arguments: argparse.Namespace) -> Iterator[Any]:
+def loaded(checkpoint: "Checkpoint", device: torch.device, arguments: argparse.Namespace) -> Iterator[Any]:
     from kernels_py._hf.convert.rewrite import rewrite
     from kernels_py._hf.load.load import load_model
 
