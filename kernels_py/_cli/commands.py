@@ -130,6 +130,7 @@ def _generate(parser: Parser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, help="of the activations (default: the model's)")
     parser.add_argument("--fp8-cache", action="store_true", help="keep keys and values in 8 bits")
     add_activations(parser, "trade some accuracy for faster long prompts")
+    parser.add_argument("--as-stored", action="store_true", help="do not round a dense model to 4 bits")
     add_rounding(parser)
     add_device(parser)
     add_main_loop(parser)

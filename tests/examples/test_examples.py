@@ -30,8 +30,7 @@ def run_example(monkeypatch, capsys):
 
 
 def test_the_readmes_code_runs_as_written(rounded, tmp_path, monkeypatch, capsys):
-    (tmp_path / "path" / "or").mkdir(parents=True)
-    (tmp_path / "path" / "or" / "hub-name").symlink_to(rounded)
+    (tmp_path / "smollm2-awq").symlink_to(rounded)
     monkeypatch.chdir(tmp_path)
     for block in README_BLOCKS:
         exec(compile(textwrap.dedent(block), "README.md", "exec"), {"__name__": "__main__"})

@@ -54,6 +54,18 @@ def test_a_quantized_model_gives_its_own_text_and_the_figures(tmp_path, cli, dev
     assert re.search(rf"\n9 tokens in [\d.]+ s; [\d.]+ tokens/s; peak {memory} [\d.]+ GB\n$", err)
 
 
+def test_a_dense_model_runs_as_stored_on_request(cli, tmp_path, device):
+    pair = make_pair(tmp_path)
+    command = "generate", "--model", pair.dense, "--device", device, "--prompt", "w5 w6 w7", "--as-stored"
+    assert "has no tokenizer that loads" in cli(*command)[2]
+    add_tokenizer(pair.dense)
+    status, out, err = cli(*command, "--max-new-tokens", 9)
+    expected = pair.twin(device).generate(torch.tensor([[5, 6, 7]], device=device), max_new_tokens=9)[0, 3:]
+    assert (status, "Packed" in err) == (0, False)
+    assert out.split() == [f"w{token}" for token in expected.tolist()]
+    assert "--as-stored leaves it dense" in cli(*command, "--group-size", 32)[2]
+
+
 def test_it_names_what_is_wrong(cli, tmp_path):
     def refusal(folder, *arguments):
         status, _, err = cli("generate", "--model", folder, "--device", "cpu", *arguments)

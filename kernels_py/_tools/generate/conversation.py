@@ -12,9 +12,15 @@ class Conversation:
     def __init__(self, checkpoint: "Checkpoint", arguments: argparse.Namespace) -> None:
         from transformers import AutoTokenizer
 
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=arguments.trust_remote_code
-        )
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(
+                checkpoint.folder, trust_remote_code=arguments.trust_remote_code
+            )
+        except ValueError as error:  # for missing files, transformers blames a missing library
+            raise ValueError(
+                f"{arguments.model} has no tokenizer that loads. If it lacks tokenizer.json, save the "
+                f"tokenizer there too. transformers said: {error}"
+            ) from None
         self._name, self._limit = arguments.model, _length_limit(checkpoint.config)
         self._is_chat, has_system = arguments.chat, arguments.system is not None
         if (self._is_chat or has_system) and not self.tokenizer.chat_template:

@@ -41,15 +41,15 @@ def loaded(checkpoint: "Checkpoint", device: torch.device, arguments: argparse.N
     with contextlib.ExitStack() as stack:
         if ranks.is_split():
             stack.enter_context(ranks.process_group(device))
-        if checkpoint.scheme is None:
+        if checkpoint.scheme is None and not arguments.as_stored:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "packed")
             ranks.tell(
                 convert.describe(rewrite(checkpoint, folder, "awq", arguments.group_size, device, is_trusted))
             )
+            ranks.tell("Rounding loses some quality, and much of a merged fine-tune. --as-stored skips it.")
         elif arguments.group_size is not None:
-            raise ValueError(
-                f"--group-size is for rounding a dense model, and {arguments.model} is quantized"
-            )
+            reason = f"{arguments.model} is quantized" if checkpoint.scheme else "--as-stored leaves it dense"
+            raise ValueError(f"--group-size is for rounding a dense model, and {reason}")
         model = load_model(
             folder,
             device=device,
