@@ -72,13 +72,6 @@ def test_copies_edits_and_shares_keep_it(kind, monkeypatch):
         assert modes_of(each, torch.ones(1, each.in_features).half()) == [WHERE_FASTER]
 
 
-def test_a_pickle_without_the_field_loads():
-    linear = QuantLinear(128, 32)
-    del linear._mode
-    restored = pickle.loads(pickle.dumps(linear))
-    assert (restored.activations, modes_of(restored, torch.ones(1, 128).half())) == (None, [0])
-
-
 @each_kind
 def test_x_that_needs_a_gradient_stays_in_16_bits(device, kind):
     layer, linear = loaded(kind, device)

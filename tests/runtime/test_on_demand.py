@@ -115,7 +115,7 @@ def test_commands_load_a_cached_binary_and_compile_none(machine, monkeypatch, cl
     machine.start(None, "sm_86").require()
     for visible, is_served in ("sm_86", True), ("sm_90", False):
         extension = machine.start(None, "", visible)
-        monkeypatch.setattr("kernels_py._cli.extensions", {"_exl_ext": extension})
+        monkeypatch.setattr("kernels_py._runtime.native.extensions", {"_exl_ext": extension})
         monkeypatch.setattr("kernels_py._tools.info.run", lambda _: 0)
         assert (cli("info")[0], extension.module is not None) == (0, is_served)
     assert len(machine.compiled()) == 1
