@@ -1,19 +1,19 @@
 """All of `convert`: merging an adapter, unpacking, and then writing in the format that was asked for."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from kernels_py._base.arguments import name_of
 from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._checkpoints.formats import DENSE
-from kernels_py._checkpoints.output import expect_outside, plan_shards, writing
+from kernels_py._checkpoints.output import expect_outside
 from kernels_py._checkpoints.scheme import without_quantization
 from kernels_py._hf.convert import adapting, densify, lora
 from kernels_py._hf.convert.draft import Draft
 from kernels_py._hf.convert.rewrite import Report, rewrite
+from kernels_py._hf.convert.writing import write_checkpoint
 from kernels_py._hf.survey import unpacking
 from kernels_py._hf.survey.skeleton import build_skeleton
 from kernels_py._hf.survey.survey import Survey, survey
@@ -94,20 +94,10 @@ def _write_dense(draft: Draft, found: Survey, folder: Path, spent: tuple[str, ..
         draft.set_in_config(
             **{key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in draft.config}
         )
-    config: dict[str, Any] = without_quantization(draft.config)
-    plan, total = plan_shards(draft), sum(entry.nbytes for entry in draft.entries.values())
-    with (
-        writing(folder, config, len(plan)) as output,
-        tqdm(total=total, unit="B", unit_scale=True, desc="Converting") as progress,
-    ):
-        for keys in plan:
-            for key in keys:
-                output.add(found.names.key_in_full(key), draft.read(key))
-                progress.update(draft.entries[key].nbytes)
-            output.write_shard()
-        left_out = output.copy_companions(
-            original.folder, [*draft.files, *(original.folder / name for name in spent)]
-        )
+    source, config = original._replace(shards=draft), without_quantization(draft.config)
+    left_out, nbytes = write_checkpoint(
+        source, found, folder, config, spent, lambda key: [(key, draft.read(key))]
+    )
     dropped = sorted(unpacking.keys_only_for_packed(found) - set(found.activation_ranges))
     count = len([*found.layers(), *found.dequantized])
-    return DenseReport(count, dtype, dropped, left_out, output.nbytes)
+    return DenseReport(count, dtype, dropped, left_out, nbytes)

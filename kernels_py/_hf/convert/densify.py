@@ -119,8 +119,7 @@ def _stack_experts(draft: Draft, found: Survey, path: str, names: Sequence[str])
     count = len(stacking.roles)
 
     def read(parts: Sequence[Reader], is_transposed: bool) -> Tensor:
-        own = [each() for each in parts]
-        joined = torch.stack(own, 1).flatten(0, 1) if stacking.is_interleaved else torch.cat(own)
+        joined = stacking.joined([each() for each in parts])
         return joined.t() if is_transposed else joined
 
     for matrix in dict.fromkeys(map(stacking.matrix_of, stacking.roles)):

@@ -1,23 +1,23 @@
 """Rewrites a checkpoint in another format, one shard at a time."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 from transformers.pytorch_utils import Conv1D
 
 from kernels_py._checkpoints.checkpoint import Checkpoint
 from kernels_py._checkpoints.configs import Contents, write_config
 from kernels_py._checkpoints.formats import FORMATS
-from kernels_py._checkpoints.output import expect_outside, plan_shards, writing
+from kernels_py._checkpoints.output import expect_outside
 from kernels_py._checkpoints.scheme import without_quantization
 from kernels_py._formats.registry import LAYOUTS
 from kernels_py._hf.convert.recipes import Recipe, holds_its_numbers, repacking
 from kernels_py._hf.convert.rounding import rounding
 from kernels_py._hf.convert.sources import dense_sources, packed_source, sources_in_packed_stacks
+from kernels_py._hf.convert.writing import write_checkpoint
 from kernels_py._hf.modules.packed import dequantize
 from kernels_py._hf.survey.skeleton import build_skeleton
 from kernels_py._hf.survey.survey import NUMBER, Survey, survey
@@ -75,36 +75,23 @@ def rewrite(
     config = without_quantization(checkpoint.config) | {
         "quantization_config": write_config(format_name, contents)
     }
-    shards, plan = checkpoint.shards, plan_shards(checkpoint.shards)
     made_at: dict[str, list[str]] = {key: [] for recipe in recipes.values() for key in recipe.keys}
     for name, recipe in recipes.items():
         made_at[recipe.keys[0]].append(name)  # its other tensors may lie in other shards
     dropped = set(found.activation_ranges)  # the new config quantizes no activations
-    total = sum(entry.nbytes for entry in shards.entries.values())
 
-    def add(key: str, tensor: Tensor) -> None:
-        output.add(found.names.key_in_full(key), tensor)
+    def tensors_for(key: str) -> Iterator[tuple[str, Tensor]]:
+        if layer := dequantized.get(key):
+            if key.endswith(f".{FORMATS[layer.format].codes}"):
+                weight = dequantize(layer, layer.fetch(checkpoint.shards), checkpoint.natural_dtype())
+                yield f"{layer.name}.weight", weight
+        elif key not in made_at and key not in dropped:
+            yield key, checkpoint.shards.read(key)
+        for name in made_at.get(key, ()):
+            for part, tensor in _stored_form(recipes[name], contents, device).items():
+                yield f"{name}.{part}", tensor
 
-    with (
-        writing(folder, config, len(plan)) as output,
-        tqdm(total=total, unit="B", unit_scale=True, desc="Converting") as progress,
-    ):
-        for keys in plan:
-            for key in keys:
-                if layer := dequantized.get(key):
-                    if key.endswith(f".{FORMATS[layer.format].codes}"):
-                        weight = dequantize(layer, layer.fetch(shards), checkpoint.natural_dtype())
-                        add(f"{layer.name}.weight", weight)
-                elif key not in made_at and key not in dropped:
-                    add(key, shards.read(key))
-                for name in made_at.get(key, ()):
-                    for part, tensor in _stored_form(recipes[name], contents, device).items():
-                        add(f"{name}.{part}", tensor)
-                progress.update(shards.entries[key].nbytes)
-            output.write_shard()
-        left_out = output.copy_companions(
-            checkpoint.folder, [*shards.files, *(checkpoint.folder / name for name in spent)]
-        )
+    left_out, nbytes = write_checkpoint(checkpoint, found, folder, config, spent, tensors_for)
     return Report(
         len(recipes),
         len(again),
@@ -113,7 +100,7 @@ def rewrite(
         refused,
         left_out,
         contents.is_symmetric,
-        output.nbytes,
+        nbytes,
     )
 
 

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 
 GATE, UP, DOWN = range(3)
@@ -25,6 +26,10 @@ class Stacking(NamedTuple):
         if role == DOWN or GATE not in self.roles:
             return slice(None)
         return slice(role, None, 2) if self.is_interleaved else slice(role * n, (role + 1) * n)
+
+    def joined(self, parts: list[Tensor]) -> Tensor:
+        """One parameter's projections, each with its outputs first, where `outputs_of` finds them."""
+        return torch.stack(parts, 1).flatten(0, 1) if self.is_interleaved else torch.cat(parts)
 
 
 _PLAIN = {"is_concatenated": True, "is_transposed": False, "has_bias": False}
