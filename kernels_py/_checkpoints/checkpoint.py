@@ -15,6 +15,7 @@ from kernels_py._checkpoints.scheme import SIDE_FILES, Scheme, find_scheme, read
 from kernels_py._checkpoints.shards import WEIGHT_COPIES, Entry, Shards, find_files
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"]
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 
 class Checkpoint(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from kernels_py._base.arguments import name_of
-from kernels_py._checkpoints.checkpoint import Checkpoint
+from kernels_py._checkpoints.checkpoint import ADAPTER_CONFIG_FILE, Checkpoint
 from kernels_py._checkpoints.formats import DENSE
 from kernels_py._checkpoints.output import expect_outside
 from kernels_py._checkpoints.scheme import without_quantization
@@ -75,7 +75,7 @@ def convert(
 
 def _expect_no_other_adapter(checkpoint: Checkpoint, found: Survey, adapter: lora.Adapter | None) -> None:
     """One in the model's folder is part of the model. It is copied, unless it is the one to merge."""
-    if not (checkpoint.folder / lora.CONFIG_FILE).exists():
+    if not (checkpoint.folder / ADAPTER_CONFIG_FILE).exists():
         return
     if adapter and not adapter.folder.samefile(checkpoint.folder):
         raise ValueError(

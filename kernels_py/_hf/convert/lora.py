@@ -10,17 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernels_py._checkpoints.checkpoint import find_folder
+from kernels_py._checkpoints.checkpoint import ADAPTER_CONFIG_FILE, find_folder
 from kernels_py._checkpoints.documents import read_json
 from kernels_py._checkpoints.layer import blaming
 from kernels_py._checkpoints.patterns import Pattern, Patterns
 from kernels_py._checkpoints.shards import Shards
 
-FILES = CONFIG_FILE, _SAFE_FILE, _PICKLE_FILE = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-)
+_SAFE_FILE, _PICKLE_FILE = "adapter_model.safetensors", "adapter_model.bin"
+FILES = ADAPTER_CONFIG_FILE, _SAFE_FILE, _PICKLE_FILE
 _HONOURED = {
     "peft_type",
     "r",
@@ -95,9 +92,9 @@ class Adapter(NamedTuple):
 
 def open_adapter(name_or_folder: str) -> Adapter:
     folder = find_folder(name_or_folder, None, list(FILES))
-    if not (folder / CONFIG_FILE).exists():
-        raise FileNotFoundError(f"{name_or_folder} has no {CONFIG_FILE}")
-    config = read_json(folder / CONFIG_FILE)
+    if not (folder / ADAPTER_CONFIG_FILE).exists():
+        raise FileNotFoundError(f"{name_or_folder} has no {ADAPTER_CONFIG_FILE}")
+    config = read_json(folder / ADAPTER_CONFIG_FILE)
     with blaming(f"cannot merge the adapter in {name_or_folder}"):
         _expect_plain_lora(config)
         modules: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)

@@ -4,14 +4,16 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-CONFIG_FILE = "adapter_config.json"
+from kernels_py._checkpoints.checkpoint import ADAPTER_CONFIG_FILE
 
 
 def has_adapter(folder: Path) -> bool:
     """Raises if it has one that cannot be applied."""
-    if not (folder / CONFIG_FILE).exists():
+    if not (folder / ADAPTER_CONFIG_FILE).exists():
         for file in folder.glob("adapter_model.*"):
-            raise ValueError(f"{file} is an adapter's, but there is no {CONFIG_FILE} to say how it applies")
+            raise ValueError(
+                f"{file} is an adapter's, but there is no {ADAPTER_CONFIG_FILE} to say how it applies"
+            )
         return False
     if importlib.util.find_spec("peft") is None:
         raise ImportError(f"{folder} holds an adapter, which needs peft: pip install peft")

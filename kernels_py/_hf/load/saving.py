@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from kernels_py._checkpoints.checkpoint import ADAPTER_CONFIG_FILE
 from kernels_py._checkpoints.replacing import replacing
-from kernels_py._hf.load.adapters import CONFIG_FILE
 
 HAS_MERGED = "_has_merged_an_adapter"  # an attribute of the model
 
@@ -23,7 +23,7 @@ def save_pretrained(
         getattr(model, "_hf_peft_config_loaded", False),
     )
     has_merged = getattr(model, HAS_MERGED, False) or (quantizer and quantizer.has_merged_layers(model))
-    if has_merged and not saves_adapter and Path(save_directory, CONFIG_FILE).exists():
+    if has_merged and not saves_adapter and Path(save_directory, ADAPTER_CONFIG_FILE).exists():
         raise FileExistsError(
             f"{save_directory} holds an adapter, which loading would apply to the merged model once more"
         )
