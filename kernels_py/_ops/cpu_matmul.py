@@ -1,6 +1,6 @@
 """The matmul that every layout's op runs outside CUDA: a CPU's kernels where they can, or plain PyTorch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ def matmul(
             *(codes.shape[0], *scales.shape[:2], matrix.k, matrix.n, min(matrix.group_size, matrix.k)),
             scales.dtype == torch.bfloat16,
         )
-        x, bias, residual = _apart_from(y, x), _apart_from(y, fusion.bias), _apart_from(y, fusion.residual)
+        x, bias, residual = cpu.apart(x, y), cpu.apart(fusion.bias, y), cpu.apart(fusion.residual, y)
         if _suits_dense(y, matrix, fusion):
             is_done = _by_dense_slabs(y, reference.gathered(x, sources), matrix, weights, bias)
         else:
@@ -85,8 +85,3 @@ def _by_dense_slabs(y: Tensor, x: Tensor, matrix: Matrix, weights: object, bias:
                 return False
             y[:, columns] = x @ dense if bias is None else torch.addmm(bias[columns], x, dense)
     return True
-
-
-def _apart_from(y: Tensor, tensor: Any) -> Any:
-    """A copy of an input, if writing to y might change it."""
-    return tensor.clone() if cpu.share_storage(y, tensor) else tensor

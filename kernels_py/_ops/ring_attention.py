@@ -5,8 +5,6 @@ q is [B, Tq, H, D], and k and v are [B, Tq, Hkv, D]. Position p of a sample lies
 itself and earlier positions: at most `window` in all, none before `starts`, and none that is overwritten.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -132,12 +130,8 @@ def _fill(
     capacity = keys.shape[2]
     if _suits_the_cpus_kernel(q, keys, values):
         angles = (None if each is None else each.expand(len(q), -1, -1) for each in (cos, sin))
-
-        def apart(tensor: Any) -> Any:
-            return tensor if cpu.are_apart((tensor, keys, values), 1) else tensor.clone()
-
-        inputs = map(apart, (q, k, v, sinks, *angles, q_gain, k_gain))
-        starts, lengths = apart(starts.contiguous()), apart(lengths.contiguous())
+        inputs = (cpu.apart(each, keys, values) for each in (q, k, v, sinks, *angles, q_gain, k_gain))
+        starts, lengths = (cpu.apart(each.contiguous(), keys, values) for each in (starts, lengths))
         places = cpu.widest(), starts.data_ptr(), lengths.data_ptr()
         sizes = *q.shape, keys.shape[1], capacity, window, 0 if cos is None else cos.shape[2]
         options = scale, softcap, eps, is_interleaved, adds_one

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,6 +57,14 @@ def share_storage(written: Tensor, other: Tensor | None) -> bool:
         return False
     first, second = written.untyped_storage(), other.untyped_storage()
     return -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes()
+
+
+def apart(tensor: Any, *written: Tensor) -> Any:
+    """An input or None, copied if writing to the others might change it."""
+    for each in written:
+        if share_storage(each, tensor):
+            return tensor.clone()
+    return tensor
 
 
 def are_apart(tensors: Sequence[Tensor | None], written: int) -> bool:
