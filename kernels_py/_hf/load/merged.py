@@ -1,6 +1,6 @@
 """What a model's checkpoint and config must say once some of its packed layers have become dense."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -12,6 +12,13 @@ from kernels_py._hf.survey import unpacking
 from kernels_py._hf.survey.survey import Survey
 
 State = dict[str, Tensor]
+
+
+class Dense(NamedTuple):
+    """The layers that have become so."""
+
+    paths: frozenset[str]
+    is_all: bool  # whether nothing is left to save packed
 
 
 class MergedLayers:
@@ -28,23 +35,18 @@ class MergedLayers:
         self._after_scales = {path: unpacking.layer_after(found, path) for path in found.activation_scales}
         self._ranges, self._only_for_packed = found.activation_ranges, unpacking.keys_only_for_packed(found)
 
-    def paths_in(self, model: Any) -> set[str]:
+    def dense_in(self, model: Any) -> Dense | None:
         """A fused projection that is stored in parts is saved dense if any of them is."""
-        dense = {
-            path
-            for path, module in model.named_modules()
-            if type(module) is nn.Linear and path in self._linears
-        }
-        return dense.union(*(parts for parts in self._parts.values() if not dense.isdisjoint(parts)))
+        modules = dict(model.named_modules())
+        dense = frozenset(path for path in self._linears if type(modules.get(path)) is nn.Linear)
+        dense = dense.union(*(parts for parts in self._parts.values() if not dense.isdisjoint(parts)))
+        packed = (path for path, module in modules.items() if isinstance(module, PackedModule))
+        return Dense(dense, dense.issuperset(packed)) if dense else None
 
-    def is_all(self, model: Any) -> bool:
-        dense = self.paths_in(model)
-        packed = (path for path, module in model.named_modules() if isinstance(module, PackedModule))
-        return bool(dense) and dense.issuperset(packed)
-
-    def config_for(self, model: Any, stated: dict[str, Any], state: State | None) -> dict[str, Any]:
+    def config_for(
+        self, dense: frozenset[str], stated: dict[str, Any], state: State | None
+    ) -> dict[str, Any]:
         """With the `state` to be saved, it also lists an embedding or a router that has been changed."""
-        dense = self.paths_in(model)
         if state:
             weights = {path: state.get(f"{path}.weight") for path in self._layers.keys() - self._linears}
             dense |= {path for path, weight in weights.items() if weight is not None and weight.itemsize > 1}
@@ -52,15 +54,15 @@ class MergedLayers:
         names = {path: self._names[path] for path in sorted(dense)}
         return leaving_dense(stated, names, packed, self._head in dense)
 
-    def as_stored(self, model: Any, state: State) -> State:
-        dense, state = self.paths_in(model), dict(state)
-        for path in dense:
+    def as_stored(self, model: Any, dense: Dense, state: State) -> State:
+        state = dict(state)
+        for path in dense.paths:
             if isinstance(module := model.get_submodule(path), PackedLinear):  # beside a merged part
                 for name in self._layers[path].entries.keys() - {"bias"}:
                     del state[f"{path}.{name}"]
                 weight = in_float32(module.siblings.weights_of(module.codecs[""]))
                 state[f"{path}.weight"] = weight.to(model.dtype)
-        if self.is_all(model):
+        if dense.is_all:
             state = {key: tensor for key, tensor in state.items() if key not in self._only_for_packed}
             for path, layer in self._after_scales.items():
                 key = f"{unpacking.expect_layer_after(path, layer)}.weight"
@@ -68,11 +70,11 @@ class MergedLayers:
                 state[key] = unpacking.narrowed(key, weight, state[key].dtype)
         for whole, parts in self._parts.items():
             for name in "weight", "bias":
-                if parts[0] in dense and f"{parts[0]}.{name}" in state:
+                if parts[0] in dense.paths and f"{parts[0]}.{name}" in state:
                     state[f"{whole}.{name}"] = unpacking.joined([state.pop(f"{p}.{name}") for p in parts])
-        for path in dense & self._transposed:
+        for path in dense.paths & self._transposed:
             state[f"{path}.weight"] = state[f"{path}.weight"].T
-        stored = {self._layers[path].name for path in dense}
+        stored = {self._layers[path].name for path in dense.paths}
         stale = {key for key in self._ranges if key.rpartition(".")[0] in stored}
         return {key: tensor for key, tensor in state.items() if key not in stale}
 

@@ -182,25 +182,27 @@ class PackedQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         state = model.state_dict() if self.given_state is None else self.given_state
         state = {key: unwatched(tensor) for key, tensor in state.items()}
-        merged = self._merged if self.has_merged_layers(model) else None
+        dense = self._merged.dense_in(model) if self._merged else None
         if self._unloaded:
-            state = self._unloaded.restore(state, may_pack=not (merged and merged.is_all(model)))
-        self.restate(model, state)
-        return merged.as_stored(model, state) if merged else state, {}
+            state = self._unloaded.restore(state, may_pack=not (dense and dense.is_all))
+        if self._merged and dense:
+            self.restate(model, state)
+            state = self._merged.as_stored(model, dense, state)
+        return state, {}
 
     def has_merged_layers(self, model: Any) -> bool:
-        return bool(self._merged and self._merged.paths_in(model))
+        return bool(self._merged and self._merged.dense_in(model))
 
     def restate(self, model: Any, state: dict[str, torch.Tensor] | None = None) -> None:
         """Makes the model's config tell of the layers that have become dense."""
-        if not self._merged or not self.has_merged_layers(model):
+        if not self._merged or not (dense := self._merged.dense_in(model)):
             return
         settle_ties(model)
         for config in model.config, model.config.get_text_config():
             for key in CONFIG_KEYS:
                 vars(config).pop(key, None)
-        if not self._merged.is_all(model):
-            stated = self._merged.config_for(model, self.quantization_config.stated, state)
+        if not dense.is_all:
+            stated = self._merged.config_for(dense.paths, self.quantization_config.stated, state)
             model.config.quantization_config = PackedConfig(stated)
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
