@@ -1,11 +1,13 @@
 """transformers' continuous batching, and the attentions that a caller may name."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import ContinuousBatchingConfig, ContinuousBatchingManager, GenerationConfig
 
 from checkpoints import make_pair
 from kernels_py import load_model
@@ -84,6 +86,49 @@ def test_generate_batches_when_asked_for_a_paged_cache(folder, device):
     paged = model.generate(ids, generation_config=settings, cache_implementation="paged")
     assert model.config._attn_implementation == NAME
     assert paged.flatten().tolist() == model.generate(ids, generation_config=greedy())[0].tolist()
+
+
+@pytest.mark.parametrize(
+    "removal",
+    [
+        "del transformers.ContinuousBatchingManager.switch_to_cb_friendly_attn",
+        "del sys.modules['transformers']._class_to_module['ContinuousBatchingManager']",
+    ],
+    ids=["method", "class"],
+)
+def test_loading_and_generate_survive_a_rename_in_the_manager(folder, removal):
+    script = f"""if True:
+        import sys, torch, transformers.modeling_utils
+        {removal}
+        owner = getattr(sys.modules["transformers"], "ContinuousBatchingManager", None)
+        assert not hasattr(owner, "switch_to_cb_friendly_attn")
+        from kernels_py import load_model
+        model = load_model(".", device="cpu")
+        ids = model.generate(torch.tensor([[5]]), max_new_tokens=4)
+        print(model.config._attn_implementation, ids.tolist())
+    """
+    result = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True)
+    expected = load_model(folder, device="cpu").generate(torch.tensor([[5]]), max_new_tokens=4)
+    assert result.stdout == f"{NAME} {expected.tolist()}\n", result.stderr
+
+
+def test_a_manager_that_is_not_patched_refuses_our_attention(folder, monkeypatch):
+    stock = ContinuousBatchingManager.switch_to_cb_friendly_attn.__wrapped__
+    monkeypatch.setattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", stock)
+    with pytest.raises(ValueError, match=NAME):
+        batched(load_model(folder, device="cpu"))
+    model = load_model(folder, device="cpu", attn_implementation="sdpa")
+    assert_greedy(model, batched(model))
+
+
+def test_our_attention_refuses_a_manager_that_would_keep_it(folder, monkeypatch):
+    monkeypatch.setattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", lambda *_: None)
+    model = load_model(folder, device="cpu")
+    results = model.generate_batch(PROMPTS, greedy(), small())
+    assert results
+    for result in results.values():
+        assert not result.generated_tokens
+        assert 'attn_implementation="sdpa"' in result.error
 
 
 def test_ours_is_the_default_attention_either_way(folder, patched):

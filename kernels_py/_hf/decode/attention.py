@@ -6,8 +6,9 @@ import sys
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, ContinuousBatchingManager
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -20,6 +21,7 @@ from kernels_py._ops.attention import HEAD_SIZES, decode_attention
 NAME = "awq_kernels_sdpa"
 _TENSOR_CORE_MULTIPLE = 16  # other head sizes take a kernel that is slower than torch's
 _CAPPED_ROWS = 512  # of queries, whose scores are in memory at once
+_PAGED_OPTIONS = frozenset({"read_index", "write_index", "block_table"})  # continuous batching passes these
 
 
 def attend(
@@ -33,6 +35,11 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """`key` and `value` may be FP8."""
+    if not _PAGED_OPTIONS.isdisjoint(kwargs):  # it would mix the requests, or miss their earlier tokens
+        raise RuntimeError(
+            f"{NAME} cannot serve continuous batching in transformers {transformers.__version__}; "
+            'load the model with attn_implementation="sdpa"'
+        )
     key, value = fp8_as_bytes(key), fp8_as_bytes(value)
     softcap = kwargs.get("softcap") or 0.0
     if dropout == 0 and _suits_the_kernel(query, key, value, attention_mask) and _is_plain(kwargs):
@@ -114,20 +121,24 @@ def yield_to(model: Any, asked_for: Any) -> None:
         model.set_attn_implementation(asked_for)
 
 
-_stock_switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
-
-
-@functools.wraps(_stock_switch)
-def _switch_for_continuous_batching(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+def _yield_to_continuous_batching() -> None:
     """Its paged cache serves only attentions that it knows by name. The manager restores ours as it stops."""
-    if model.config._attn_implementation == NAME:
-        model.set_attn_implementation("sdpa")
-        _stock_switch(manager, model, *args, **kwargs)
-        manager._original_attn_impl = NAME
-    else:
-        _stock_switch(manager, model, *args, **kwargs)
+    owner: Any = getattr(transformers, "ContinuousBatchingManager", None)
+    if (stock := getattr(owner, "switch_to_cb_friendly_attn", None)) is None:
+        return  # these names are transformers' to change; then it or `attend` refuses continuous batching
+
+    @functools.wraps(stock)
+    def switch(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if model.config._attn_implementation == NAME:
+            model.set_attn_implementation("sdpa")
+            stock(manager, model, *args, **kwargs)
+            manager._original_attn_impl = NAME
+        else:
+            stock(manager, model, *args, **kwargs)
+
+    owner.switch_to_cb_friendly_attn = switch
 
 
-ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_for_continuous_batching  # type: ignore[method-assign, assignment]
+_yield_to_continuous_batching()
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, sdpa_mask)
