@@ -42,8 +42,7 @@ def split_options(
 
 
 def gemm_matrix(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> cpu_matmul.Matrix:
-    k, (groups, n), packed = qweight.shape[0], scales.shape, (qweight, scales, qzeros)
-    return cpu_matmul.Matrix("gemm", packed, k, n, k // groups, gemm.slabs(*packed))
+    return _int4_matrix(INT4_LAYOUTS["gemm"], qweight, scales, qzeros, qweight.shape[0] // scales.shape[0])
 
 
 def _int4_matrix(
