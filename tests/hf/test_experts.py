@@ -27,6 +27,7 @@ from checkpoints import (
 from generating import padded_prompt, turn
 from kernels_py import load_model
 from kernels_py._formats import stacks
+from kernels_py._hf.decode.explain import explain
 from kernels_py._hf.decode.obstacles import RefusingHostReads
 from kernels_py._hf.modules import experts as experts_module
 from other_formats import KINDS, Kind, gptq_layer
@@ -370,3 +371,9 @@ def test_it_compiles_as_one_graph(pair_of, case):
     model = load_model(pair_of(case).packed, device="cpu")
     inputs = inputs_for(torch.rand(9, EXPERTS).topk(TOP).indices, "cpu")
     assert_same(compile_whole(experts_of(model), model.device)(*inputs), experts_of(model)(*inputs))
+
+
+def test_info_counts_the_layers_of_each_width(tmp_path):
+    model = load_model(by_rules(tmp_path, {"down_proj": {"bits": 8}}).packed, device="cpu")
+    expected = "16 of 4 bits, in the gptq layout; 6 of 8 bits, in the int8 layout"
+    assert dict(explain(model))["packed layers"] == expected

@@ -13,6 +13,7 @@ from generating import DETAILED, TOLERANCES, continued, padded_prompt, turn
 from kernels_py import cuda_graphs, load_model
 from kernels_py._hf.decode import obstacles
 from kernels_py._hf.decode.generate import fast_path_of
+from other_formats import KINDS
 from support import BF16, FP16, relative_error
 
 HEADS = {"head_dim": 32}
@@ -292,10 +293,27 @@ def test_a_large_model_is_not_tried_out_on_the_cpu(tmp_path, monkeypatch):
     assert "its matmuls" in fast_path_of(load(tmp_path, "llama", "cpu")[0]).find()
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "expected"),
+    [
+        (KINDS["gptq-3"], "llama", "14 of 3 bits, in the int3 layout"),
+        ("gptq", "qwen3_moe", "16 of 4 bits, in the gptq layout"),
+        ("exl2", "llama", "15 of 4 to 5 bits, in the exl2 layout"),
+        ("exl2", "qwen3_moe", "17 of 4 to 5 bits, in the exl2 layout"),
+        (None, "llama", "none"),
+    ],
+)
+def test_info_gives_the_bits(tmp_path, cli, kind, name, expected):
+    pair = make_pair(tmp_path, kind or "awq", name)
+    status, out, _ = cli("info", "--model", pair.packed if kind else pair.dense)
+    assert (status, out.splitlines()[0].removeprefix("packed layers").strip()) == (0, expected)
+
+
 def test_info_says_which_path_each_part_takes(tmp_path, cli):
     status, out, _ = cli("info", "--model", make_pair(tmp_path, "awq", "olmo", clip_qkv=9.0).packed)
     lines = {line.split("  ")[0]: line.split("  ")[-1].strip() for line in out.splitlines()}
     assert status == 0
+    assert lines["packed layers"] == "14 of 4 bits, in the gemm layout"
     assert lines["generate"].startswith("the fast path")
     assert lines["model.layers.*.mlp (2)"] == "fused"
     assert (
