@@ -15,7 +15,7 @@ import awq_ext
 import packers
 from allocations import GuardBands
 from kernels_py._ops.lora import add_lora
-from kernels_py._ops.norm import add_rms_norm
+from kernels_py._ops.norm import add_rms_norm, rms_norm_of_sum
 from kernels_py._runtime.plans import Problem
 from support import BF16, FP16, UNIT_ROUNDOFF, amid_poison, assert_same, poison_next_output
 
@@ -156,7 +156,7 @@ class Norm(Call):
     @staticmethod
     def check(results, x, weight, out, eps):
         exact = x.double() / (x.double().square().mean(-1, keepdim=True) + eps).sqrt() * weight.double()
-        if x.dtype == FP16:
+        if results[0].dtype == FP16:
             exact = exact.clamp(-64512, 64512)
         # The root halves the error of the squares, their sum, the mean, eps and adding it. rsqrt is off by
         # two in the last place, and two products follow.
@@ -181,6 +181,26 @@ class SummedNorm(Call):
     def check(results, x, residual, weight, eps, out):
         assert_same(results[0], (x.double() + residual).to(x.dtype))
         Norm.check(results[1:], results[0], weight.float() + 1, out, eps)
+
+
+class NormOfSum(Call):
+    function, optional = staticmethod(rms_norm_of_sum), ("third",)
+    returns = 2
+
+    def __init__(self, device, shape, dtype=FP16, **changes):
+        x, weight, _, eps = Norm(device, shape, dtype).arguments.values()
+        self.arguments = {"x": x, "second": torch.randn_like(x), "third": torch.randn_like(x)}
+        self.arguments |= {"weight": weight, "eps": eps, "gives_sum": True} | changes
+
+    def results(self, returned, arguments):
+        return list(returned)
+
+    @staticmethod
+    def check(results, x, second, third, weight, eps, gives_sum):
+        total = x.float() + second + (0 if third is None else third)
+        assert results[0].dtype == x.dtype
+        Norm.check(results, total, weight, None, eps)
+        assert_same(results[1], total.to(x.dtype) if gives_sum else x.new_empty(0))
 
 
 class Activation(Call):

@@ -27,6 +27,7 @@ struct HeadRows {
 struct CacheLayout {
   void* data;
   int64_t sample_stride, head_stride, position_stride, vector_stride;
+  int64_t page_stride = 0;  // in a paged cache, whose samples have no stride
 };
 
 // What single_query_attention adds to the cache, which it treats as a ring.
@@ -97,6 +98,8 @@ struct AttentionPlan {
     return splits > 1 && !merges_in_cluster ? a.rows() * splits * record_floats(a.head_size) : 0;
   }
 };
+
+int attention_carveout(const Device& device);  // as LaunchShape's
 
 AttentionPlan plan_attention(const Attention& attention, const Device& device);
 AttentionPlan plan_attention(const Attention& attention, const Ring& ring, const Device& device);

@@ -1,8 +1,6 @@
 // What the attention kernels share around their sweeps: the choice of one, and the merging of its warps.
 #pragma once
 
-#include <algorithm>
-
 #include "attention/simt_sweep.cuh"
 #include "core/launch.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -61,30 +59,31 @@ AWQ_DEVICE void merge_warps(const Records<Sweep::kSize>* of_warps, int warps, co
 }
 
 inline LaunchShape shape_of(const Attention& a, const AttentionPlan& plan, const Device& device) {
-  constexpr int kCarveoutBytes = 92 * 1024;  // enough for two blocks; the loads in flight need the rest of L1
   LaunchShape shape{dim3(a.blocks_per_split(), plan.splits), 32 * plan.warps, plan.record_bytes()};
   shape.uses_pdl = device.has_dependent_launch;
-  shape.carveout = std::min(100, 100 * kCarveoutBytes / device.shared_bytes_per_sm);
+  shape.carveout = attention_carveout(device);
   return shape;
 }
 
 // Calls `use` with a null pointer to the plan's kind of sweep.
+template <class T, class Stored, class Context, class Use>
+void with_sweep_of(const AttentionPlan& plan, Use use) {
+#if !AWQ_HIP
+  if constexpr (!std::is_same_v<T, float>) {
+    if (plan.uses_tensor_cores) {
+      if (plan.padded_head_size == 64) return use(static_cast<MmaSweep<T, Stored, 64, Context>*>(nullptr));
+      if (plan.padded_head_size == 128) return use(static_cast<MmaSweep<T, Stored, 128, Context>*>(nullptr));
+      return use(static_cast<MmaSweep<T, Stored, kMaxHeadSize, Context>*>(nullptr));
+    }
+  }
+#endif
+  return use(static_cast<SimtSweep<T, Stored, Context>*>(nullptr));
+}
+
 template <class T, class Use>
 void with_sweep(const Attention& a, const AttentionPlan& plan, Use use) {
-  const auto choose = [&](auto stored) {
-    using Stored = decltype(stored);
-#if !AWQ_HIP
-    if constexpr (!std::is_same_v<T, float>) {
-      if (plan.uses_tensor_cores) {
-        if (plan.padded_head_size == 64) return use(static_cast<MmaSweep<T, Stored, 64>*>(nullptr));
-        if (plan.padded_head_size == 128) return use(static_cast<MmaSweep<T, Stored, 128>*>(nullptr));
-        return use(static_cast<MmaSweep<T, Stored, kMaxHeadSize>*>(nullptr));
-      }
-    }
-#endif
-    return use(static_cast<SimtSweep<T, Stored>*>(nullptr));
-  };
-  a.cache_dtype == DType::kE5m2 ? choose(E5m2{}) : choose(T{});
+  a.cache_dtype == DType::kE5m2 ? with_sweep_of<T, E5m2, Context>(plan, use)
+                                : with_sweep_of<T, T, Context>(plan, use);
 }
 
 }  // namespace awq

@@ -16,10 +16,10 @@ inline constexpr float kLog2E = 1.4426950408889634f;
 struct BlockHeads {
   int sample, kv_head, token, first, count;
 
-  AWQ_DEVICE explicit BlockHeads(const Attention& a) {
-    const unsigned sharing = a.blocks_per_kv_head(), cache = blockIdx.x / sharing / a.tokens;
-    const int skipped = blockIdx.x % sharing * kHeadsPerBlock;
-    sample = cache / a.kv_heads, kv_head = cache % a.kv_heads, token = blockIdx.x / sharing % a.tokens;
+  AWQ_DEVICE explicit BlockHeads(const Attention& a, unsigned block = blockIdx.x) {
+    const unsigned sharing = a.blocks_per_kv_head(), cache = block / sharing / a.tokens;
+    const int skipped = block % sharing * kHeadsPerBlock;
+    sample = cache / a.kv_heads, kv_head = cache % a.kv_heads, token = block / sharing % a.tokens;
     first = kv_head * a.heads_per_kv_head() + skipped;
     count = min(kHeadsPerBlock, a.heads_per_kv_head() - skipped);
   }
@@ -28,6 +28,10 @@ struct BlockHeads {
   AWQ_DEVICE int64_t row(const Attention& a, int head) const {
     return (int64_t{sample} * a.tokens + token) * a.heads + first + head;
   }
+};
+
+struct PageSlot {
+  int page, position;
 };
 
 // The cache-layout policy: how elements are stored, and where.
@@ -42,6 +46,10 @@ class HeadCache {
   AWQ_DEVICE Stored* at(int position, unsigned element) const {
     return base_ + position * layout_.position_stride +
            element / kVectorWidth<Stored> * layout_.vector_stride + element % kVectorWidth<Stored>;
+  }
+
+  AWQ_DEVICE Stored* at(PageSlot slot, unsigned element) const {
+    return at(slot.position, element) + slot.page * layout_.page_stride;
   }
 
   // By one warp, for caches aligned to 16 bytes whose positions follow each other.

@@ -32,7 +32,7 @@ struct Words {
 };
 
 // Serves head sizes up to kMostElements that are multiples of 16.
-template <class ValueType, class Stored, int kMostElements>
+template <class ValueType, class Stored, int kMostElements, class Context = awq::Context>
 class MmaSweep {
  public:
   using Value = ValueType;

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "attention/attention.h"
+#include "attention/paged.h"
 
 namespace awq {
 namespace {
@@ -17,8 +17,8 @@ constexpr double kSaturatingShare = 0.72;     // of the SMs; fewer cannot keep t
 constexpr double kBytesPerMerge = 60e3;       // by a second kernel, beyond a cluster's
 
 bool has_aligned_vectors(const CacheLayout& cache, DType dtype) {
-  const int64_t strides =
-      cache.sample_stride | cache.head_stride | cache.position_stride | cache.vector_stride;
+  const int64_t strides = cache.sample_stride | cache.head_stride | cache.position_stride |
+                          cache.vector_stride | cache.page_stride;
   return is_aligned(cache.data) && strides * element_bytes(dtype) % 16 == 0;
 }
 
@@ -61,6 +61,11 @@ AttentionPlan plan_with(const Attention& a, int splits, bool merges_in_cluster, 
 
 }  // namespace
 
+int attention_carveout(const Device& device) {
+  constexpr int kBytes = 92 * 1024;  // enough for two blocks; the loads in flight need the rest of L1
+  return std::min(100, 100 * kBytes / device.shared_bytes_per_sm);
+}
+
 AttentionPlan plan_attention(const Attention& a, const Device& device) {
   const int longest = a.appends && !a.lengths ? std::min(a.token.timestep, a.capacity - 1) + 1 : a.capacity;
   return plan_with(a, choose_splits(a, longest, a.lengths || a.mask, device), false, device);
@@ -80,6 +85,11 @@ AttentionPlan plan_attention(const Attention& a, const Ring& ring, const Device&
       estimate_time(a, longest, cluster, device) - kBytesPerMerge < estimate_time(a, longest, splits, device);
   return cluster > 1 && is_quicker ? plan_with(a, cluster, true, device)
                                    : plan_with(a, splits, false, device);
+}
+
+PagedPlan plan_paged_attention(const Attention& a, const Device& device) {
+  const AttentionPlan block = plan_with(a, 1, false, device);
+  return {block, block.is_one_wave ? device.sms : 2 * device.sms};
 }
 
 }  // namespace awq

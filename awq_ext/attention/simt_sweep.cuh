@@ -7,7 +7,7 @@
 
 namespace awq {
 
-template <class ValueType, class Stored>
+template <class ValueType, class Stored, class Context = awq::Context>
 class SimtSweep {
  public:
   using Value = ValueType;

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <numeric>
+#include <tuple>
 
 #include "bindings/arguments.h"
 #include "bindings/staging.h"
@@ -25,39 +26,51 @@ std::optional<Rows> as_rows(const Tensor& tensor) {
   return Rows{tensor.data_ptr(), *stride};
 }
 
-void normalize(const Tensor& x, const Tensor* residual, const Tensor& weight, double eps, const Tensor& out,
-               bool adds_one) {
-  expect_on_device_of("x", x, {{"weight", weight}, {"out", out}});
+bool suits_a_norm(const Tensor& tensor) {
+  const int vector = 16 / tensor.element_size();
+  const auto view = as_rows(tensor);
+  return view && (width_of(tensor) % vector != 0 || (is_aligned(view->data) && view->stride % vector == 0));
+}
+
+// Gives a norm with its sizes alone.
+Norm checked_norm(const Tensor& x, const Tensor& weight, double eps) {
+  expect_same_device("weight", weight, "x", x);
   expect_any_float("x", x);
   if (x.dim() == 0) reject("x", "shape [..., C]", "[]");
   expect_tensor("weight", weight, x.scalar_type(), {width_of(x)});
-  expect_tensor("out", out, x.scalar_type(), x.sizes());
-  const int width = checked_size("C", width_of(x), Limit::kWidth);
-  const int rows = checked_size("rows", count_rows(x), Limit::kRows);
+  Norm norm{};
+  norm.width = checked_size("C", width_of(x), Limit::kWidth);
+  norm.rows = checked_size("rows", count_rows(x), Limit::kRows);
+  norm.eps = float(eps);
+  return norm;
+}
+
+void expect_like_x(const char* name, const Tensor& tensor, const Tensor& x) {
+  expect_same_device(name, tensor, "x", x);
+  expect_tensor(name, tensor, x.scalar_type(), x.sizes());
+}
+
+void normalize(const Tensor& x, const Tensor* residual, const Tensor& weight, double eps, const Tensor& out,
+               bool adds_one) {
+  Norm norm = checked_norm(x, weight, eps);
+  expect_like_x("out", out, x);
   if (residual) {
-    expect_same_device("residual", *residual, "x", x);
-    expect_tensor("residual", *residual, x.scalar_type(), x.sizes());
+    expect_like_x("residual", *residual, x);
     expect_writable({{"residual", *residual}, {"out", out}});
   } else {
     expect_writable({{"out", out}});
   }
   if (x.numel() == 0) return;
 
-  const DType dtype = engine_dtype(x.scalar_type());
-  const int vector = 16 / element_bytes(dtype);
-  const auto is_usable = [&](const Tensor& tensor) {
-    const auto view = as_rows(tensor);
-    return view && (width % vector != 0 || (is_aligned(view->data) && view->stride % vector == 0));
-  };
   const DeviceScope scope(x.get_device_index());
   Staging staging(scope);
-  const Tensor target = staging.output(out, is_usable(out));
-  const Rows sums = residual ? *as_rows(staging.output(*residual, is_usable(*residual))) : Rows{};
+  const Tensor target = staging.output(out, suits_a_norm(out));
+  if (residual) norm.residual = *as_rows(staging.output(*residual, suits_a_norm(*residual)));
   const bool is_in_place = x.data_ptr() == out.data_ptr() && x.strides().equals(out.strides());
-  const Tensor source = is_in_place ? target : staging.input(x, is_usable(x));
-  launch_rms_norm({*as_rows(source), sums, *as_rows(target),
-                   staging.input(weight, is_usable(weight)).data_ptr(), rows, width, float(eps), adds_one},
-                  dtype, scope.device(), scope.stream());
+  norm.x = *as_rows(is_in_place ? target : staging.input(x, suits_a_norm(x)));
+  norm.out = *as_rows(target), norm.adds_one = adds_one;
+  norm.weight = staging.input(weight, suits_a_norm(weight)).data_ptr();
+  launch_rms_norm(norm, engine_dtype(x.scalar_type()), scope.device(), scope.stream());
   staging.deliver();
 }
 
@@ -68,6 +81,27 @@ void rms_norm(const Tensor& x, const Tensor& weight, double eps, const Tensor& o
 void add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, double eps,
                   const Tensor& out, bool adds_one) {
   normalize(x, &residual, weight, eps, out, adds_one);
+}
+
+std::tuple<Tensor, Tensor> rms_norm_of_sum(const Tensor& x, const Tensor& second, std::optional<Tensor> third,
+                                           const Tensor& weight, double eps, bool gives_sum) {
+  NormOfSum sum{checked_norm(x, weight, eps)};
+  expect_like_x("second", second, x);
+  if (third) expect_like_x("third", *third, x);
+
+  const DeviceScope scope(x.get_device_index());
+  const Tensor out = scope.empty(x.sizes(), x.scalar_type());
+  const Tensor total =
+      gives_sum ? scope.empty(x.sizes(), x.scalar_type()) : scope.empty({0}, x.scalar_type());
+  if (x.numel() == 0) return {out, total};
+  Staging staging(scope);
+  const auto rows = [&](const Tensor& input) { return *as_rows(staging.input(input, suits_a_norm(input))); };
+  sum.norm.x = rows(x), sum.addends[0] = rows(second), sum.norm.weight = rows(weight).data;
+  if (third) sum.addends[1] = rows(*third);
+  sum.norm.out = *as_rows(out);
+  if (gives_sum) sum.norm.residual = *as_rows(total);
+  launch_rms_norm(sum, engine_dtype(x.scalar_type()), scope.device(), scope.stream());
+  return {out, total};
 }
 
 void silu_and_mul(const Tensor& x, const Tensor& out) {
@@ -154,6 +188,7 @@ void rotary_neox(const Tensor& positions, const Tensor& query, const Tensor& key
 STABLE_TORCH_LIBRARY_IMPL(awq_kernels, CUDA, library) {
   library.impl("rms_norm", TORCH_BOX(&rms_norm));
   library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
+  library.impl("rms_norm_of_sum", TORCH_BOX(&rms_norm_of_sum));
   library.impl("silu_and_mul", TORCH_BOX(&silu_and_mul));
   library.impl("rotary_neox", TORCH_BOX(&rotary_neox));
 }

@@ -1,7 +1,5 @@
 #include "bindings/operands.h"
 
-#include <random>
-
 namespace awq {
 
 void check_packed(const Tensor& qweight, ScalarType word, const Tensor& scales, const Tensor& qzeros,
@@ -55,11 +53,6 @@ Tensor with_aligned_rows(const Tensor& x, const DeviceScope& scope, int64_t max_
   if (k < padded_k) torch::stable::zero_(padded);
   Tensor rows = torch::stable::narrow(padded, 1, 0, k);
   return torch::stable::copy_(rows, x);
-}
-
-static uint64_t new_stamp() {
-  thread_local std::mt19937_64 draw(std::random_device{}());
-  return draw() | 1;  // a cleared flag is 0
 }
 
 Buffers buffers_for(const Tensor& y, bool is_apart_from_x, const Problem& problem, const Plan& plan,

@@ -1,5 +1,7 @@
 #include "bindings/staging.h"
 
+#include <random>
+
 #include <algorithm>
 
 #include "bindings/overlap.h"
@@ -16,6 +18,11 @@ std::optional<int64_t> merged_stride(const Tensor& tensor, int begin, int end) {
     steps *= sizes[axis];
   }
   return stride;
+}
+
+uint64_t new_stamp() {
+  thread_local std::mt19937_64 draw(std::random_device{}());
+  return draw() | 1;  // a cleared flag is 0
 }
 
 Tensor Staging::output(const Tensor& tensor, bool is_usable) {

@@ -19,6 +19,9 @@ inline bool has_dense_rows(const Tensor& tensor) {
   return tensor.size(last) <= 1 || tensor.stride(last) == 1;
 }
 
+// What a launch sets the flags in its scratch to. No memory holds it, so nobody need clear that beforehand.
+uint64_t new_stamp();
+
 // For one call. It keeps its temporaries alive; they are contiguous and aligned. Stage outputs before inputs.
 class Staging {
  public:

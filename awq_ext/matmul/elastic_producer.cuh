@@ -2,6 +2,7 @@
 // through a short queue, one thread copies weights, and two warps gather x.
 #pragma once
 
+#include "core/ticket_counter.cuh"
 #include "matmul/producer.cuh"
 #include "matmul/tile_queue.cuh"
 
@@ -83,8 +84,9 @@ class ElasticProducer {
     __syncwarp();
   }
 
+  // The first block, which the GPU starts first, opens the counter. Each tile is followed by one draw.
   AWQ_DEVICE void find_tiles() const {
-    const TileCounter counter(matmul_.buffers);
+    const TicketCounter counter(matmul_.buffers.workspace, matmul_.buffers.stamp);
     const bool draws = matmul_.buffers.workspace, leads = draws && lane_index() == 0;
     TileFinder<C> finder(matmul_);
     RingPosition entry;
@@ -101,7 +103,8 @@ class ElasticProducer {
       }
       if (leads && number == 0) counter.open();
       queue_.wanted.wait(turn & 1);
-      number = from_lane(leads ? gridDim.x + counter.draw(turn == 0) : 0, 0);
+      if (leads && turn == 0) counter.await_opening();
+      number = from_lane(leads ? gridDim.x + counter.draw() : 0, 0);
     }
   }
 

@@ -282,7 +282,7 @@ Plan plan_of_whole_tiles(const Problem& p, const Plan& plan, const Device& devic
 }
 
 int64_t workspace_floats(const Problem& p, const Plan& plan) {
-  if (plan.tile().is_elastic()) return plan.needs_stamp() ? 4 : 0;  // a TileCounter
+  if (plan.tile().is_elastic()) return plan.needs_stamp() ? 4 : 0;  // a TicketCounter
   // Each block has room for a partial, and a flag for each warp.
   if (const Tile& tile = plan.tile(); plan.streamed_tiles)
     return int64_t{plan.blocks} * (tile.tokens * tile.columns + 2 * tile.warps());

@@ -7,7 +7,6 @@
 
 #include "matmul/schedule.cuh"
 #include "ptx/async_copy.cuh"
-#include "ptx/flag.cuh"
 
 namespace awq {
 
@@ -79,32 +78,6 @@ class TileFinder {
   const Routing& routing_;
   int count_;
   int begin_ = 0, passed_ = 0;  // the window's first block, and the tiles before it
-};
-
-// The counter lies in the workspace, which nobody clears. So the first block, which the GPU starts first,
-// sets it and then a flag, as in stream-K. Each tile is followed by one draw, and the last erases the flag.
-class TileCounter {
- public:
-  AWQ_DEVICE explicit TileCounter(const Buffers& buffers) : buffers_(buffers) {}
-
-  // These are for one thread.
-  AWQ_DEVICE void open() const {
-    *counter() = 0;
-    ptx::set_flag(flag(), buffers_.stamp);
-  }
-
-  AWQ_DEVICE int draw(bool is_first) const {
-    if (is_first) ptx::wait_for_flag(flag(), buffers_.stamp);
-    return atomicAdd(counter(), 1);
-  }
-
-  AWQ_DEVICE void close() const { ptx::set_flag(flag(), 0); }
-
- private:
-  AWQ_DEVICE uint64_t* flag() const { return reinterpret_cast<uint64_t*>(buffers_.workspace); }
-  AWQ_DEVICE uint32_t* counter() const { return reinterpret_cast<uint32_t*>(flag() + 1); }
-
-  const Buffers& buffers_;
 };
 
 }  // namespace awq

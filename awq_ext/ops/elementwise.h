@@ -23,6 +23,14 @@ struct Norm {
 
 void launch_rms_norm(const Norm& norm, DType dtype, const Device& device, Stream stream);
 
+// Normalizes the sum of x and the addends, which stays in fp32. `norm.residual`, if any, gets it rounded.
+struct NormOfSum {
+  Norm norm;
+  Rows addends[2];  // the second may be null
+};
+
+void launch_rms_norm(const NormOfSum& sum, DType dtype, const Device& device, Stream stream);
+
 // A row of x holds `width` gates, and then as many factors.
 struct Activation {
   Rows x, out;

@@ -71,6 +71,12 @@ AWQ_DEVICE void prefetch_to_l2(const void* pointer) {
 #endif
 }
 
+AWQ_DEVICE void prefetch_to_l1(const void* pointer) {
+#if !AWQ_HIP
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(pointer));
+#endif
+}
+
 // Both are multiples of 16. It does nothing before sm_90.
 AWQ_DEVICE void prefetch_to_l2(const void* pointer, int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -90,10 +90,13 @@ ELEMENTWISE = ("bindings/elementwise.cpp", "ops/activation.cu", "ops/norm.cu", "
 ATTENTION = (
     "attention/attention.cu",
     "attention/copy_kv.cu",
+    "attention/paged.cu",
     "attention/plan.cpp",
     "attention/ring.cu",
+    "attention/store_paged.cu",
     "bindings/attention.cpp",
     "bindings/copy_kv.cpp",
+    "bindings/paged_attention.cpp",
     "bindings/ring_attention.cpp",
 )
 DECODE_LOOP = (

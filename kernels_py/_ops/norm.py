@@ -10,7 +10,6 @@ from kernels_py._base.arguments import (
     FLOAT_DTYPES_AND_FP32,
     Limit,
     expect_dtype,
-    expect_on_device_of,
     expect_same_device,
     expect_size,
     expect_tensor,
@@ -23,15 +22,24 @@ from kernels_py._runtime.native import extensions
 FP16_SATURATION = 64512.0
 
 
-def _check(x: Tensor, weight: Tensor, eps: float, out: Tensor, adds_one: bool = False) -> None:
-    expect_on_device_of("x", x, weight=weight, out=out)
+def _check_inputs(x: Tensor, weight: Tensor) -> None:
+    expect_same_device("weight", weight, "x", x)
     expect_dtype("x", x, FLOAT_DTYPES_AND_FP32)
     if x.dim() == 0:
         reject("x", "shape [..., C]", [])
     expect_tensor("weight", weight, x.dtype, x.shape[-1:])
-    expect_tensor("out", out, x.dtype, x.shape)
     expect_size("C", x.shape[-1], Limit.WIDTH)
     expect_size("rows", math.prod(x.shape[:-1]), Limit.ROWS)
+
+
+def _expect_like_x(name: str, tensor: Tensor, x: Tensor) -> None:
+    expect_same_device(name, tensor, "x", x)
+    expect_tensor(name, tensor, x.dtype, x.shape)
+
+
+def _check(x: Tensor, weight: Tensor, eps: float, out: Tensor, adds_one: bool = False) -> None:
+    _check_inputs(x, weight)
+    _expect_like_x("out", out, x)
 
 
 def _fill_by_cpu_kernel(
@@ -56,16 +64,18 @@ def _fill_by_cpu_kernel(
 def _fill(_: None, x: Tensor, weight: Tensor, eps: float, out: Tensor, adds_one: bool = False) -> None:
     if cpu.serves(x):
         return _fill_by_cpu_kernel(x, None, weight, eps, out, adds_one)
-    gain = weight.float() + 1 if adds_one else weight.float()
+    _normalize(x, weight.float() + 1 if adds_one else weight.float(), eps, out)
+
+
+def _normalize(x: Tensor, gain: Tensor, eps: float, out: Tensor) -> None:
     wide = x.float().contiguous()  # or the order of the sum would depend on the strides
     normed = wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps) * gain
-    out.copy_(normed.clamp_(-FP16_SATURATION, FP16_SATURATION) if x.dtype == torch.float16 else normed)
+    out.copy_(normed.clamp_(-FP16_SATURATION, FP16_SATURATION) if out.dtype == torch.float16 else normed)
 
 
 def _check_sum(x: Tensor, residual: Tensor, *arguments: Any) -> None:
     _check(x, *arguments)
-    expect_same_device("residual", residual, "x", x)
-    expect_tensor("residual", residual, x.dtype, x.shape)
+    _expect_like_x("residual", residual, x)
 
 
 @torch.no_grad()
@@ -75,6 +85,33 @@ def _fill_sum(_: None, x: Tensor, residual: Tensor, weight: Tensor, *arguments: 
     total = x + residual
     _fill(None, total, weight, *arguments)
     residual.copy_(total)  # last, since the weight may lie in it
+
+
+def _norm_and_sum(
+    x: Tensor, second: Tensor, third: Tensor | None, weight: Tensor, eps: float, gives_sum: bool
+) -> tuple[Tensor, Tensor]:
+    _check_inputs(x, weight)
+    _expect_like_x("second", second, x)
+    if third is not None:
+        _expect_like_x("third", third, x)
+    return x.new_empty(x.shape), x.new_empty(x.shape if gives_sum else 0)
+
+
+@torch.no_grad()
+def _fill_norm_and_sum(
+    outputs: tuple[Tensor, Tensor],
+    x: Tensor,
+    second: Tensor,
+    third: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    gives_sum: bool,
+) -> tuple[Tensor, Tensor]:
+    total = x.float() + second + (0 if third is None else third)
+    _normalize(total, weight.float(), eps, outputs[0])
+    if gives_sum:
+        outputs[1].copy_(total)
+    return outputs
 
 
 rms_norm = define(
@@ -89,4 +126,12 @@ add_rms_norm = define(
     extensions["_awq_ext"],
     _check_sum,
     _fill_sum,
+)
+# The sum is normalized before any rounding. The second result is that sum, rounded, or else empty.
+rms_norm_of_sum = define(
+    "rms_norm_of_sum(Tensor x, Tensor second, Tensor? third, Tensor weight, float eps, bool gives_sum) "
+    "-> (Tensor, Tensor)",
+    extensions["_awq_ext"],
+    _norm_and_sum,
+    _fill_norm_and_sum,
 )

@@ -18,7 +18,7 @@ from kernels_py._formats.weights import Weights, has_equal_runs, in_layout, take
 from kernels_py._nn import activations
 from kernels_py._nn.linear import QuantLinear
 from kernels_py._nn.storage import Storage
-from kernels_py._vllm import compile_cache, fusion
+from kernels_py._vllm import attention, compile_cache, fusion
 from kernels_py._vllm.matrix import Matrix, Packing, Slot, hold
 
 _PART_OF = {"q": 0, "k": 1, "v": 2}
@@ -93,6 +93,7 @@ class AwqKernelsLinearMethod(LinearMethodBase):
         settings = [
             (storage.layout, storage.group_size, storage.launch_settings()) for storage, _ in self._matmuls
         ]
+        attention.take_over(self._config)
         compile_cache.note(self._config, layer, self._prefix, self._is_interleaved, settings, self._mode)
 
     def _mode_for(self, parts: list[Weights]) -> int:

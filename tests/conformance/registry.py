@@ -9,9 +9,22 @@ import torch
 import attention_cases
 import kinds
 from attention_calls import CopyKv, attention_of
-from calls import Activation, Align, Experts, Grouped, Lora, Norm, Rotary, SummedNorm, TopK, skewed_ids
+from calls import (
+    Activation,
+    Align,
+    Experts,
+    Grouped,
+    Lora,
+    Norm,
+    NormOfSum,
+    Rotary,
+    SummedNorm,
+    TopK,
+    skewed_ids,
+)
 from fp8_calls import Fp8Matmul, Fp8Weights
 from matmul_calls import Dequantize, Fused, TiledDequantize, TiledExperts, TiledGrouped, matmul_with
+from paged_calls import PagedStep, PagedStore
 from step_calls import DenseGemv, Guesses, RingStep, Sample, SlotSum
 from support import FP16, GPU_PATHS
 
@@ -71,6 +84,10 @@ def ring(tokens, r, **options):
     return RingStep(r.device, r.dtype, lengths, tokens=tokens, room=room_for(r), poisoned=False, **options)
 
 
+def paged(r):
+    return PagedStep(r.device, r.dtype, torch.randint(room_for(r), [r.tokens]).tolist(), poisoned=False)
+
+
 def copy(source, target, r):
     return CopyKv(r.device, (r.tokens, 2, 5, 32), source or r.dtype, target or r.dtype)
 
@@ -96,6 +113,7 @@ OPS = {
     "wide-norm": Entry(lambda r: Norm(r.device, (r.tokens, 9001), torch.float32)),
     "summed-norm": Entry(lambda r: SummedNorm(r.device, (r.tokens, 3, 128), r.dtype)),
     "wide-summed-norm": Entry(lambda r: SummedNorm(r.device, (r.tokens, 9001), torch.float32)),
+    "norm-of-sum": Entry(lambda r: NormOfSum(r.device, (r.tokens, 3, 128), r.dtype)),
     "activation": Entry(lambda r: Activation(r.device, (r.tokens, 3, 64), r.dtype)),
     "rotary": Entry(lambda r: Rotary(r.device, (r.tokens, 3), dtype=r.dtype)),
     "topk": Entry(lambda r: TopK(r.device, r.tokens, 64, 4)),
@@ -108,6 +126,8 @@ OPS = {
     "causal-attention": Entry(lambda r: Guesses(r.device, r.dtype, r.tokens, room=room_for(r))),
     "step-attention": Entry(functools.partial(ring, 1)),
     "fp8-step-attention": Entry(functools.partial(ring, 3, is_fp8=True)),
+    "paged-attention": Entry(paged),
+    "paged-store": Entry(lambda r: PagedStore(r.device, r.dtype, r.tokens)),
     "slot-sum": Entry(lambda r: SlotSum(r.device, r.dtype, r.tokens)),
     "dense-gemv": Entry(lambda r: DenseGemv(r.device, r.dtype, r.tokens)),
     "lora": Entry(lambda r: Lora(r.device, r.tokens, 1100, [(72, 16), (9, None), (40, 3)], r.dtype)),

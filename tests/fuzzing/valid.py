@@ -7,10 +7,24 @@ import torch
 import attention_cases
 import kinds
 from attention_calls import CopyKv, attention_of
-from calls import FP32, Activation, Align, Experts, Grouped, Lora, Norm, Rotary, TopK, skewed_ids, uniform_ids
+from calls import (
+    FP32,
+    Activation,
+    Align,
+    Experts,
+    Grouped,
+    Lora,
+    Norm,
+    NormOfSum,
+    Rotary,
+    TopK,
+    skewed_ids,
+    uniform_ids,
+)
 from fp8_calls import Fp8Matmul, Fp8Weights, has_fp8
 from kernels_py._runtime.plans import Override, overriding
 from matmul_calls import Dequantize, TiledExperts, TiledGrouped, matmul_with
+from paged_calls import PagedStep, PagedStore
 from step_calls import DenseGemv, RingStep, Sample, SlotSum
 from support import BF16, DTYPES, FP16, GPU_PATHS, can_run
 from views import VIEWS
@@ -184,6 +198,18 @@ def step(draw, device):
             window=size(draw, 4000),
             **shape,
         ),
+        lambda: PagedStep(
+            device,
+            dtype,
+            [size(draw, 3 * room) - 1 for _ in range(size(draw, 40))],
+            heads=shape["heads"],
+            size=shape["size"],
+            page=2 ** draw.randrange(8),
+            poisoned=False,
+            window=size(draw, 20000),
+        ),
+        lambda: PagedStore(device, dtype, tokens(draw, 300), heads=kv_heads, size=shape["size"]),
+        lambda: NormOfSum(device, (tokens(draw, 40), size(draw, 20000)), dtype),
         lambda: Sample(
             device, tokens(draw, 20), size(draw, 70000), dtype, (draw.uniform(0.1, 2), size(draw, 100), 1, 0)
         ),

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calls import FP32, INF, NAN, Norm, SummedNorm, each_float
+from calls import FP32, INF, NAN, Norm, NormOfSum, SummedNorm, each_float
 from kernels_py import rms_norm
 from support import BF16, FP16, assert_same
 
@@ -16,7 +16,7 @@ VERY_WIDE = [65536, 65537, 70000, 2**18 + 8]
 @pytest.mark.parametrize(
     "widths", [VECTOR_WIDTHS, RAGGED_WIDTHS, VERY_WIDE], ids=["vector", "ragged", "wide"]
 )
-@pytest.mark.parametrize("call", [Norm, SummedNorm])
+@pytest.mark.parametrize("call", [Norm, SummedNorm, NormOfSum])
 def test_every_width(device, dtype, widths, call):
     for width in widths:
         for rows in 1, 3:
@@ -39,6 +39,12 @@ def test_one_is_added_to_the_weight_before_any_rounding(device):
     x = torch.linspace(1, 2, 4096, device=device).to(BF16)
     weight = torch.full_like(x, 2**-9)
     Norm.check([rms_norm(x, weight, 0.0, add_one=True)], x, weight.double() + 1, None, 0.0)
+
+
+@each_float
+@pytest.mark.parametrize("changes", [{"third": None}, {"gives_sum": False}], ids=str)
+def test_a_sum_of_two_and_one_that_is_not_kept(device, dtype, changes):
+    NormOfSum(device, (70, 520), dtype, **changes).verify()
 
 
 def test_the_residual_may_be_x(device):

@@ -16,13 +16,14 @@ from calls import Lora
 from kernels_py import decode_attention
 from kernels_py._ops.attention import decode_attention as masked_attention
 from kernels_py._ops.copy_kv import copy_kv
-from kernels_py._ops.norm import add_rms_norm
+from kernels_py._ops.norm import add_rms_norm, rms_norm_of_sum
 from kernels_py._runtime.native import extension_of_layout
 from kernels_py._runtime.plans import Problem, overriding
 from kernels_py._tools.bench.measure import require_close
 from kernels_py._tools.harness.moe import Experts, Routing
 from kernels_py._tools.harness.samples import Weights
 from kinds import ActOrder
+from paged_calls import PagedStep, PagedStore
 from step_calls import DenseGemv, Guesses, RingStep, Sample, SlotSum
 from support import BF16, DTYPES, FP16, GPU_PATHS
 
@@ -99,6 +100,12 @@ def attention():
     yield decode, normal(FP16, 1, 4, 64, offset=1), *unaligned
 
 
+def spread(call):
+    return call.function, *(
+        each.contiguous() if torch.is_tensor(each) else each for each in call.arguments.values()
+    )
+
+
 def steps():
     calls = [Guesses("cpu", FP16, 2, room=277), Guesses("cpu", BF16, 2, room=45, size=40)]
     # One split, a cluster of them, and a workspace.
@@ -107,6 +114,9 @@ def steps():
         shape = {"size": size, "room": room, "heads": (heads, 1), "tokens": tokens, "is_fp8": i in (0, 3)}
         calls.append(RingStep("cpu", dtype, [LOWEST, 2 * room + 3], poisoned=False, **shape))
     calls.append(RingStep("cpu", FP16, [7], tokens=2, poisoned=False))
+    for size, dtype in itertools.product([48, 128, 256, 40], [FP16, BF16]):
+        calls.append(PagedStep("cpu", dtype, [0, 17, 150], heads=(9, 1), size=size, poisoned=False))
+        calls.append(PagedStore("cpu", dtype, 9, size=size))
     calls += [Sample("cpu", 3, size, dtype) for size, dtype in itertools.product([1, 9001, 40000], FLOATS)]
     for dtype in FP16, BF16:
         calls += [
@@ -120,11 +130,13 @@ def steps():
                 Lora("cpu", rows, 1032, [(77, 16), (3, None), (9, 3)], dtype, is_wide),
                 Lora("cpu", rows, 77, [(13, 136), (13, 5)], dtype, is_wide, is_wide, 1),
             ]
-    for call in calls:
-        yield (
-            call.function,
-            *(each.contiguous() if torch.is_tensor(each) else each for each in call.arguments.values()),
-        )
+    return map(spread, calls)
+
+
+def cut_contexts():
+    """The last two have more pieces than blocks, with one block on an SM and with two."""
+    for size, lengths in (128, [700]), (40, [0, 500]), (64, [2] * 15 + [900]), (64, [2] * 34 + [900]):
+        yield spread(PagedStep("cpu", FP16, lengths, heads=(8, 8), size=size, poisoned=False))
 
 
 def copies():
@@ -144,6 +156,10 @@ def rotate_or_nan(positions, query, key, size, table):
     awq_ext.rotary_embedding_neox(positions, query, key, size, table)
 
 
+def norm_and_sum(*arguments):
+    return torch.stack(rms_norm_of_sum(*arguments, 1e-5, True))
+
+
 def elementwise():
     # Whole vectors, unaligned ones, a ragged end, and rows longer than a block holds at once.
     for dtype, (width, offset) in itertools.product(
@@ -152,6 +168,7 @@ def elementwise():
         draw = functools.partial(normal, dtype, offset=offset)
         yield awq_ext.layernorm_forward_cuda, draw(1, 3, width), draw(width), draw(1, 3, width), 1e-5
         yield add_rms_norm, draw(3, width), draw(3, width), draw(width), 1e-5, draw(3, width), True
+        yield norm_and_sum, draw(3, width), draw(3, width), draw(3, width), draw(width)
         yield awq_ext.silu_and_mul, draw(3, width), draw(3, 2 * width)
     for width in 1024, 2048, 4096, 8192, 16384:  # a row takes more warps as it grows
         x = normal(FP16, 1, 2, width)
@@ -252,7 +269,10 @@ def every_grouped_plan(problem):
                 yield plan
 
 
-PARTS = {part.__name__: part for part in (attention, steps, copies, elementwise, routing, helpers, grouped)}
+PARTS = {
+    part.__name__: part
+    for part in (attention, steps, cut_contexts, copies, elementwise, routing, helpers, grouped)
+}
 
 
 def main(names):

@@ -25,7 +25,7 @@ SUMMARIES = {
     "synccheck": "SUMMARY: 0 errors",
 }
 # Starting under the sanitizer takes longer than the small parts do, so those share a process.
-DECODER_PARTS = ["attention", "steps", "copies+elementwise+routing+helpers", "grouped"]
+DECODER_PARTS = ["attention", "steps+cut_contexts", "copies+elementwise+routing+helpers", "grouped"]
 TILED_PARTS = ["int8+int3+mxfp4", "nvfp4+int2+fp8"]
 each_tool = pytest.mark.parametrize("tool", SUMMARIES)
 
@@ -65,8 +65,10 @@ def test_matmul_sweep_is_clean(layout, tool):
 @each_tool
 @pytest.mark.parametrize("parts", DECODER_PARTS)
 def test_decoder_sweep_is_clean(parts, tool):
-    output = output_of_clean_run(tool, "sanitizer_decoder_sweep.py", *parts.split("+"))
-    assert re.findall(r"(\w+): [1-9]\d* calls matched", output) == parts.split("+")
+    # A cut context's flags are polled as stream-K's are.
+    names = [name for name in parts.split("+") if (name, tool) != ("cut_contexts", "initcheck")]
+    output = output_of_clean_run(tool, "sanitizer_decoder_sweep.py", *names)
+    assert re.findall(r"(\w+): [1-9]\d* calls matched", output) == names
 
 
 def test_the_sweeps_launch_every_kernel():

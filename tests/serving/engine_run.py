@@ -1,6 +1,8 @@
 """Scores and continues prompts in vLLM's engine, with its default compiler and CUDA graphs.
 
 python engine_run.py JOB RESULT
+
+The result has each prompt twice: first as vLLM takes prompts, and then as it decodes.
 """
 
 import sys
@@ -14,16 +16,11 @@ def quantized_methods(model):
     return {type(each.quant_method).__name__ for each in model.modules() if hasattr(each, "quant_method")}
 
 
-def run(job):
-    # Prompts go through in short runs, so that graphs compute them too.
-    limits = {
-        "max_model_len": 320,
-        "max_num_seqs": 4,
-        "max_num_batched_tokens": 8,
-        "enable_prefix_caching": False,
-    }
-    memory = {"kv_cache_memory_bytes": 1 << 27, "gpu_memory_utilization": 0.05}
-    llm = LLM(job["folder"], skip_tokenizer_init=True, **limits | memory | job["options"])
+def has_our_attention(model):
+    return any("forward" in vars(each.impl) for each in model.modules() if hasattr(each, "impl"))
+
+
+def score(llm, job):
     greedy = SamplingParams(
         temperature=0, max_tokens=16, ignore_eos=True, logprobs=0, prompt_logprobs=0, detokenize=False
     )
@@ -37,10 +34,28 @@ def run(job):
         [step[token].logprob for step, token in zip(row, ids[1:], strict=True)]
         for row, ids in zip(steps, tokens, strict=True)
     ]
+    return torch.tensor(tokens), torch.tensor(logprobs)
+
+
+def run(job):
+    # Prompts go through in short runs, so that graphs compute them too.
+    limits = {
+        "max_model_len": 320,
+        "max_num_seqs": 16,
+        "max_num_batched_tokens": 16,
+        "enable_prefix_caching": False,
+    }
+    memory = {"kv_cache_memory_bytes": 1 << 27, "gpu_memory_utilization": 0.05}
+    llm = LLM(job["folder"], skip_tokenizer_init=True, **limits | memory | job["options"])
+    in_runs = score(llm, job)
+    # A token at a time, they take the graphs and the attention of decoding.
+    llm.llm_engine.vllm_config.scheduler_config.long_prefill_token_threshold = 1
+    tokens, logprobs = map(torch.cat, zip(in_runs, score(llm, job), strict=True))
     return {
-        "tokens": torch.tensor(tokens),
-        "logprobs": torch.tensor(logprobs),
+        "tokens": tokens,
+        "logprobs": logprobs,
         "methods": llm.apply_model(quantized_methods)[0],
+        "has_our_attention": llm.apply_model(has_our_attention)[0],
     }
 
 

@@ -2,8 +2,7 @@
 
     python model_run.py JOBS RESULTS DEVICE [RANK RANKS]
 
-Attention is a stand-in, since vLLM's needs the engine's cache. On a CPU so is the router's top-k, and the
-names of vLLM's other compiled ops are only looked up.
+Attention is a stand-in, since vLLM's needs the engine's cache.
 """
 
 import contextlib
@@ -15,43 +14,12 @@ from functools import partial
 from unittest import mock
 
 import torch
-import torch._inductor.config
 import vllm.platforms
+from vllm_platform import choose_platform
 
 JOBS, RESULTS, DEVICE = sys.argv[1:4]
 RANK, RANKS = map(int, sys.argv[4:] or (0, 1))
-LOOKED_UP = """silu_and_mul gelu_tanh_and_mul rotary_embedding rms_norm fused_add_rms_norm silu_and_mul_quant
-rms_norm_static_fp8_quant fused_add_rms_norm_static_fp8_quant rms_norm_dynamic_per_token_quant
-fused_qk_norm_rope"""
-
-
-def route(weights, chosen, _, logits, renormalizes, *unused):
-    best = logits.float().softmax(1).topk(weights.shape[1])
-    weights.copy_(best.values / best.values.sum(1, keepdim=True) if renormalizes else best.values)
-    chosen.copy_(best.indices)
-
-
-if DEVICE == "cpu":
-    from vllm.platforms.cpu import CpuPlatform
-
-    class Platform(CpuPlatform):
-        @classmethod
-        def is_pin_memory_available(cls):
-            return False
-
-        @classmethod
-        def check_and_update_config(cls, config):
-            """The real one wants Triton, and turns off the compiler that a GPU gets."""
-
-    vllm.platforms.current_platform = Platform()
-    for module in list(sys.modules.values()):  # some have asked the platform already
-        if module.__name__.startswith("vllm") and vars(module).get("PIN_MEMORY"):
-            module.PIN_MEMORY = False
-    torch.accelerator.empty_cache = torch.accelerator.synchronize = lambda: None
-    torch._inductor.config.fallback_by_default = True  # its passes still run, but minutes of g++ do not
-    torch.ops._moe_C.topk_softmax = route
-    for name in LOOKED_UP.split():
-        setattr(torch.ops._C, name, mock.Mock(["default"]))
+choose_platform(DEVICE)
 
 from vllm import distributed  # noqa: E402
 from vllm.compilation.caching import aot_compile_hash_factors  # noqa: E402
@@ -83,7 +51,7 @@ def with_adapter(model, config, folder, count):
     return model
 
 
-def matmuls_of(model, config, tokens):
+def calls_of(model, config, tokens):
     """Gives the hidden states too."""
     positions = torch.arange(len(tokens), device=DEVICE)
     for _ in range(2):  # the first call compiles
@@ -94,14 +62,15 @@ def matmuls_of(model, config, tokens):
             hidden = model(tokens, positions)
     names = "awq_kernels::awq_gemm", "awq_kernels::gptq_gemm", "awq_kernels::tiled_gemm"
     calls = [event for event in profile.function_events if event.name in names]
-    return hidden, [
-        {
-            "has_residual": bool(call.input_shapes[-3]),
-            "gate": call.concrete_inputs[-2],
-            "activations": call.concrete_inputs[-1],
-        }
-        for call in calls
-    ]
+    norms = [event for event in profile.function_events if event.name == "awq_kernels::rms_norm_of_sum"]
+    return hidden, {
+        "matmuls": [
+            {"gate": each.concrete_inputs[-2], "activations": each.concrete_inputs[-1]} for each in calls
+        ],
+        "norms": [
+            {"terms": 2 + bool(each.input_shapes[2]), "gives_sum": each.concrete_inputs[-1]} for each in norms
+        ],
+    }
 
 
 def run(job, result):
@@ -151,7 +120,8 @@ def run(job, result):
             reload.finalize_layerwise_reload(model, changed)
         if adapter := job["adapter"]:
             model = with_adapter(model, config, adapter, len(tokens))
-        hidden, result["matmuls"] = matmuls_of(model, config, tokens)
+        hidden, calls = calls_of(model, config, tokens)
+        result |= calls
         if (logits := model.compute_logits(hidden)) is not None:
             result["logits"] = logits.float().cpu()
 

@@ -1,5 +1,6 @@
 """vLLM's engine and server on a GPU, with these kernels and with its own."""
 
+import itertools
 import json
 import socket
 import subprocess
@@ -62,9 +63,9 @@ def tiny(folder, kind, model):
     return pair
 
 
-def distance(a, b, count):
-    """Of the first log-probabilities, without the few that a router may have sent elsewhere."""
-    differences = (a["logprobs"][:, :count] - b["logprobs"][:, :count]).abs().flatten().sort().values
+def distance(a, b):
+    """Without the few tokens that a router may have sent elsewhere."""
+    differences = (a - b).abs().flatten().sort().values
     return float(differences[: int(0.98 * len(differences))].mean())
 
 
@@ -74,7 +75,7 @@ def error_against(model, result):
     tokens = result["tokens"].to(model.device)
     expected = model(tokens).logits.float().log_softmax(2)[:, :-1].gather(2, tokens[:, 1:, None])[..., 0]
     errors = (result["logprobs"] - expected.cpu()).abs()
-    return float(max(errors.median(), errors[:, -16:].median()))
+    return float(max(part.median() for half in errors.chunk(2) for part in (half, half[:, -16:])))
 
 
 def assert_as_close_as_its_own(vllm, work, folder, tokens, others):
@@ -86,12 +87,19 @@ def assert_as_close_as_its_own(vllm, work, folder, tokens, others):
     results = run_engines(vllm, work, stock | {"ours": job(folder, tokens=tokens)})
     assert quantized_methods(results["ours"]) <= OURS
     assert all(OURS.isdisjoint(results[name]["methods"]) for name in stock)
-    count, reference = tokens.shape[1] - 1, load_model(folder, device="cuda", dtype=FP16)
-    distances = {name: distance(results[name], results["default"], count) for name in (*others, "ours")}
+    assert [name for name, result in results.items() if result["has_our_attention"]] == ["ours"]
+    for half, mode in enumerate(["as prompts", "as decoded"]):
+        scores = {
+            name: each["logprobs"].chunk(2)[half][:, : tokens.shape[1] - 1] for name, each in results.items()
+        }
+        own = {pair: distance(*map(scores.get, pair)) for pair in itertools.combinations(stock, 2)}
+        ours = {name: distance(scores["ours"], scores[name]) for name in stock}
+        print(f"{folder.name} {mode}: ours from {ours}; its own {own}")
+        # Each is one draw of the same rounding noise, and varies by 2%.
+        assert ours["default"] <= 1.05 * max(own.values())
+    reference = load_model(folder, device="cuda", dtype=FP16)
     errors = {name: error_against(reference, result) for name, result in results.items()}
-    print(f"{folder.name}: from the default {distances}; from load_model {errors}")
-    # Each is one draw of the same rounding noise.
-    assert distances["ours"] <= 1.5 * max(distances[name] for name in others)
+    print(f"{folder.name}: from load_model {errors}")
     assert errors["ours"] <= 1.5 * errors["default"]
 
 
@@ -109,14 +117,15 @@ def test_smollm2_is_as_close_to_stock_as_its_other_kernels_are(where, tmp_path, 
         where[0],
         tmp_path,
         folder,
-        tokens[0, :1024].view(4, -1),
+        tokens[0].unfold(0, 256, 53),
         {"marlin": {"environment": MARLIN}, "triton": {"environment": TRITON}},
     )
 
 
 def test_an_moe_is_as_close_to_stock_as_its_triton_kernels_are(where, tmp_path):
     others = {"triton": {"environment": MARLIN, "quantization": "moe_wna16"}}
-    assert_as_close_as_its_own(where[0], tmp_path, tiny(tmp_path, "awq", "mixtral").packed, PROMPTS, others)
+    folder = tiny(tmp_path, "awq", "mixtral").packed
+    assert_as_close_as_its_own(where[0], tmp_path, folder, some_tokens(batch=16, length=256), others)
 
 
 def test_what_stock_refuses_matches_load_model(where, tmp_path):

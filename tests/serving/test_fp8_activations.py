@@ -78,7 +78,7 @@ def test_fused_matmuls_keep_the_mode(runs):
     result = runs.of["compiled"]
     assert_is_twin(result, runs.pairs["w4a8"].twin(), BF16)
     assert modes_of(result) == {WHERE_FASTER * has_fp8(runs.device)}
-    assert [sum(call[key] for call in result["matmuls"]) for key in ("gate", "has_residual")] == [2, 4]
+    assert (sum(call["gate"] for call in result["matmuls"]), len(result["norms"])) == (2, 4)
 
 
 def test_it_keeps_16_bits_without_hopper_and_the_compile_cache_knows(runs):

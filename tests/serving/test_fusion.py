@@ -2,20 +2,23 @@
 
 import pytest
 import torch
+from torch import Tensor
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import kernels_py
-from kernels_py._vllm.fusion import FuseEpilogues
+from kernels_py._vllm.fusion import FuseSteps
 from support import relative_error
 
 MATMUL = torch.ops.awq_kernels.awq_gemm.default
+NORM_OF_SUM = torch.ops.awq_kernels.rms_norm_of_sum.default
+each_tracing_mode = pytest.mark.parametrize("tracing_mode", ["fake", "symbolic"])
 
 
 def gated(activation):
-    def compute(y, other):
+    def compute(y):
         gate, up = (y.reshape(1, y.shape[0], -1)[..., first::2] for first in (0, 1))
         return [activation(gate.float()).half() * up]
 
@@ -26,31 +29,21 @@ def rounded_to_fp8(x):
     return functional.silu(x).to(torch.float8_e5m2).float()
 
 
-CASES = {  # with the matmul's residual or gate, if it is fused
+GATES = {  # with the matmul's gate, if it is fused
     "silu": (gated(functional.silu), 1),
     "gelu_tanh": (gated(lambda x: functional.gelu(x, approximate="tanh")), 2),
-    "residual": (lambda y, other: [other + y], "residual"),
-    "residual of three axes": (lambda y, other: [y.reshape(1, y.shape[0], -1) + other[None]], "residual"),
     "exact gelu": (gated(functional.gelu), None),
     "clamped": (gated(lambda x: functional.silu(x.clamp(max=30))), None),
     "rounded to fp8": (gated(rounded_to_fp8), None),
-    "halves": (lambda y, other: [functional.silu(y[:, :32]) * y[:, 32:]], None),
-    "gate that is used again": (lambda y, other: [*gated(functional.silu)(y, other), y], None),
-    "sum that is scaled": (lambda y, other: [torch.add(other, y, alpha=2)], None),
-    "sum that broadcasts": (lambda y, other: [y + other[:1]], None),
-    "sum in float32": (lambda y, other: [y + other.float()], None),
-    "sum with itself": (lambda y, other: [y + y], None),
-    "sum with a number": (lambda y, other: [y + 1], None),
+    "halves": (lambda y: [functional.silu(y[:, :32]) * y[:, 32:]], None),
+    "gate that is used again": (lambda y: [*gated(functional.silu)(y), y], None),
 }
 
 
-@pytest.mark.parametrize("tracing_mode", ["fake", "symbolic"])
-@pytest.mark.parametrize("activations", [0, 2], ids=["16-bit", "fp8"])
-@pytest.mark.parametrize("name", CASES)
-def test_it_fuses_only_what_the_epilogue_computes(name, activations, tracing_mode):
-    after, fused = CASES[name]
+def fused_graph(after, tracing_mode, activations=0):
+    """Of `after(y, other)`, for a matmul's y. It must give what it gave before."""
     packed = kernels_py.pack(*kernels_py.quantize(torch.randn(128, 64).half(), 32))
-    x, other = torch.randn(5, 128).half(), torch.randn(5, 64).half()
+    x, other = torch.randn(5, 128).half(), 8 * torch.randn(5, 64).half()
 
     def model(x, other):
         torch._check(other.shape[0] == x.shape[0])
@@ -60,11 +53,87 @@ def test_it_fuses_only_what_the_epilogue_computes(name, activations, tracing_mod
         x, other
     )
     view_to_reshape(traced)
-    FuseEpilogues()(traced.graph)
+    FuseSteps()(traced.graph)
+    traced.graph.lint()
     traced.recompile()
-    [matmul] = traced.graph.find_nodes(op="call_function", target=MATMUL)
-    residual, gate = matmul.args[5:7] or (None, 0)
-    assert ("residual" if residual else gate or None) == fused
     for got, expected in zip(traced(x, other), model(x, other), strict=True):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
         assert relative_error(got, expected) < 1e-3
+    return traced.graph
+
+
+@each_tracing_mode
+@pytest.mark.parametrize("activations", [0, 2], ids=["16-bit", "fp8"])
+@pytest.mark.parametrize("name", GATES)
+def test_it_fuses_only_the_gates_that_the_epilogue_computes(name, activations, tracing_mode):
+    after, gate = GATES[name]
+    graph = fused_graph(lambda y, _: after(y), tracing_mode, activations)
+    [matmul] = graph.find_nodes(op="call_function", target=MATMUL)
+    assert matmul.args[6:7] in ([(gate,)] if gate else [(), (0,)])
+
+
+# These two have the names of vLLM's, whose own are in test_models.py.
+@torch.library.custom_op("vllm_ir::rms_norm", mutates_args=())
+def norm(x: Tensor, weight: Tensor, eps: float, variance_size: int | None = None) -> Tensor:
+    return (x * (x[..., :variance_size].float().square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(
+        x.dtype
+    )
+
+
+@torch.library.custom_op("vllm_ir::fused_add_rms_norm", mutates_args=())
+def add_and_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return norm(x + residual, weight, eps), x + residual
+
+
+norm.register_fake(lambda x, *_: torch.empty_like(x))
+add_and_norm.register_fake(lambda x, *_: (torch.empty_like(x), torch.empty_like(x)))
+GAIN = torch.linspace(-2, 2, 64).half(), 1e-5
+
+
+def stream(count, step, keeps_each_sum=False):
+    def compute(y, total):
+        outputs = []
+        for _ in range(count):
+            y, total = step(y, total)
+            outputs += [total] * keeps_each_sum
+        return [*outputs, y, total]
+
+    return compute
+
+
+def in_the_norm(y, total):
+    return add_and_norm(y, total, *GAIN)
+
+
+def before_the_norm(y, total):
+    total = total.reshape(1, y.shape[-2], 64) + y.reshape(1, y.shape[-2], 64)
+    return norm(total, *GAIN), total
+
+
+NORMS = {  # with the terms of each norm that is replaced, and whether it stores their sum
+    "one": (stream(1, in_the_norm), [(2, True)]),
+    "the last": (lambda y, other: [in_the_norm(y, other)[0]], [(2, False)]),
+    "a block": (stream(2, in_the_norm), [(2, False), (3, True)]),
+    "a block whose first sum is used": (stream(2, in_the_norm, True), [(2, True), (3, True)]),
+    "a block from transformers": (stream(2, before_the_norm), [(2, False), (3, True)]),
+    "a third sum, left to Inductor": (stream(3, in_the_norm), [(2, False), (3, True)]),
+    "a sum that is used before": (lambda y, other: [(s := y + other) * 2, norm(s, *GAIN)], [(2, False)]),
+    "a sum with itself": (lambda y, other: [norm(y + y, *GAIN)], [(2, False)]),
+    "no sum": (lambda y, other: [norm(y, *GAIN)], []),
+    "no norm": (lambda y, other: [y + other], []),
+    "another's sum": (lambda y, other: [y, *in_the_norm(2 * other, other)], []),
+    "a scaled sum": (lambda y, other: [norm(torch.add(other, y, alpha=2), *GAIN)], []),
+    "a sum that broadcasts": (lambda y, other: [norm(y + other[:1], *GAIN)], []),
+    "a sum with a number": (lambda y, other: [norm(y + 1, *GAIN)], []),
+    "a residual in float32": (lambda y, other: [norm(y + other.float(), GAIN[0].float(), 1e-5)], []),
+    "a gain in float32": (lambda y, other: [norm(y + other, GAIN[0].float(), 1e-5)], []),
+    "a variance of some columns": (lambda y, other: [norm(y + other, *GAIN, 32)], []),
+}
+
+
+@each_tracing_mode
+@pytest.mark.parametrize("name", NORMS)
+def test_it_replaces_only_plain_norms_of_a_matmuls_sum(name, tracing_mode):
+    after, expected = NORMS[name]
+    norms = fused_graph(after, tracing_mode).find_nodes(op="call_function", target=NORM_OF_SUM)
+    assert [(2 + (node.args[2] is not None), node.args[5]) for node in norms] == expected

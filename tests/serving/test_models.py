@@ -230,7 +230,12 @@ def test_a_compiled_model_fuses_what_it_can(runs, name, gate):
     matmuls = result["matmuls"]
     assert [call["gate"] for call in matmuls if call["gate"]] == ([gate] * 2 if gate else [])
     if name.startswith("llama"):  # vLLM's own Gemma adds within a norm of another kind
-        assert sum(call["has_residual"] for call in matmuls) == 4
+        assert [(each["terms"], each["gives_sum"]) for each in result["norms"]] == [
+            (2, False),
+            (3, True),
+            (2, False),
+            (3, False),
+        ]
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])

@@ -10,6 +10,7 @@ import torch
 import awq_ft_ext
 import kernels_py
 from kernels_py._base.arguments import FLOAT_DTYPES_AND_FP32, name_of
+from kernels_py._ops.paged_attention import paged_attention, store_paged
 from kernels_py._ops.ring_attention import ring_attention
 from kernels_py._ops.sample import sample
 from kernels_py._tools.check.cases import FLOAT32_ROUNDOFF, Case, rounded, roundoff
@@ -32,6 +33,7 @@ def cases(device: torch.device) -> Iterator[Case]:
             yield from _cached(details, q, keys, values, fp8, device)
         if dtype != torch.float32:
             yield _ring(details, q, keys, values, device)
+            yield _paged(details, q, keys, values, device)
     yield from _sampling(device)
 
 
@@ -91,6 +93,24 @@ def _ring(
         return attended[:, 0]
 
     return Case("generate, attention", details, call, *_attended(q, keys, values, q.dtype))
+
+
+def _paged(
+    details: str, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, device: torch.device
+) -> Case:
+    """Each position is a page."""
+    context, size = keys.shape[2:]
+
+    def call() -> torch.Tensor:
+        k, v = (each.transpose(1, 2).flatten(0, 1).to(device) for each in (keys, values))
+        slots = torch.arange(len(k), device=device).flip(0)
+        cache, out = k.new_full((len(k), KV_HEADS, 1, 2 * size), math.nan), k.new_empty(q.shape)
+        store_paged(k, v, cache, slots)
+        table, lengths = slots.view(BATCH, context).int(), slots.new_full([BATCH], context).int()
+        paged_attention(q.to(device), cache, table, lengths, context, size**-0.5, 0, out)
+        return out
+
+    return Case("vLLM, attention", details, call, *_attended(q, keys, values, q.dtype))
 
 
 def _sampling(device: torch.device) -> Iterator[Case]:
