@@ -16,12 +16,21 @@ inline constexpr float kLog2E = 1.4426950408889634f;
 struct BlockHeads {
   int sample, kv_head, token, first, count;
 
-  AWQ_DEVICE explicit BlockHeads(const Attention& a, unsigned block = blockIdx.x) {
-    const unsigned sharing = a.blocks_per_kv_head(), cache = block / sharing / a.tokens;
-    const int skipped = block % sharing * kHeadsPerBlock;
-    sample = cache / a.kv_heads, kv_head = cache % a.kv_heads, token = block / sharing % a.tokens;
+  AWQ_DEVICE explicit BlockHeads(const Attention& a) {
+    const unsigned sharing = a.blocks_per_kv_head(), cache = blockIdx.x / sharing / a.tokens;
+    const int skipped = blockIdx.x % sharing * kHeadsPerBlock;
+    sample = cache / a.kv_heads, kv_head = cache % a.kv_heads, token = blockIdx.x / sharing % a.tokens;
     first = kv_head * a.heads_per_kv_head() + skipped;
     count = min(kHeadsPerBlock, a.heads_per_kv_head() - skipped);
+  }
+
+  // For a sample's one token, and one of the blocks that its heads take.
+  AWQ_DEVICE BlockHeads(int heads_per_kv_head, int own_sample, unsigned block)
+      : sample(own_sample), token(0) {
+    const unsigned sharing = ceil_div<unsigned>(heads_per_kv_head, kHeadsPerBlock);
+    kv_head = sharing == 1 ? block : block / sharing;
+    const int skipped = (block - kv_head * sharing) * kHeadsPerBlock;
+    first = kv_head * heads_per_kv_head + skipped, count = min(kHeadsPerBlock, heads_per_kv_head - skipped);
   }
 
   // Of the output.

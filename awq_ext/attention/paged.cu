@@ -7,43 +7,34 @@
 namespace awq {
 namespace {
 
+constexpr int kEntriesInSector = 8;  // of a page table
+
+// By one warp, while another reads the lengths. Short contexts stay whole, which tells this block's sample.
+AWQ_DEVICE void prefetch_likely_pages(const Attention& a, const Pages& pages) {
+  const int sample = min(int(blockIdx.x) / pages.pieces_per_part, a.batch - 1);
+  if (const int index = kEntriesInSector * lane_index(); index < a.capacity >> pages.bits)
+    ptx::prefetch_to_l1(pages.table + sample * pages.row_stride + index);
+}
+
 class PagedContext : public Context {
  public:
-  AWQ_DEVICE PagedContext(const Pages& pages, const BlockHeads& heads, const Piece& piece)
+  AWQ_DEVICE PagedContext(const Pages& pages, const Piece& piece)
       : Context{0, piece.end, piece.begin, piece.end, 0},
         pages_(pages),
-        table_(pages.table + heads.sample * pages.row_stride) {}
+        table_(pages.table + piece.sample * pages.row_stride) {}
 
-  AWQ_DEVICE PageSlot slot(int position) const { return slot_in(*entry(position), position); }
-
-  // By the whole block. It may be a guess, so the table stays out of L1.
-  template <class T>
-  AWQ_DEVICE void prefetch_rows(const Attention& a, const BlockHeads& heads) const {
-    constexpr int kLine = 128 / sizeof(T);
-    if (const int position = begin + threadIdx.x; position < end) {
-      const PageSlot own = slot_in(ptx::load_past_l1(entry(position)), position);
-      for (int element = 0; element < a.head_size; element += kLine) {
-        ptx::prefetch_to_l2(HeadCache<T>(a.keys, heads).at(own, element));
-        ptx::prefetch_to_l2(HeadCache<T>(a.values, heads).at(own, element));
-      }
-    }
+  AWQ_DEVICE PageSlot slot(int position) const {
+    return {min(max(table_[position >> pages_.bits], 0), pages_.count - 1),
+            position & ((1 << pages_.bits) - 1)};
   }
 
   // By the whole block, or each lap would wait for its entries before it could ask for its rows.
   AWQ_DEVICE void prefetch_table() const {
-    constexpr int kEntriesInSector = 8;
-    if (const int index = (begin >> pages_.bits) + kEntriesInSector * threadIdx.x;
-        index <= (end - 1) >> pages_.bits)
-      ptx::prefetch_to_l1(table_ + index);
+    const int index = (begin >> pages_.bits) + kEntriesInSector * threadIdx.x;
+    if (index <= (end - 1) >> pages_.bits) ptx::prefetch_to_l1(table_ + index);
   }
 
  private:
-  AWQ_DEVICE const int* entry(int position) const { return table_ + (position >> pages_.bits); }
-
-  AWQ_DEVICE PageSlot slot_in(int page, int position) const {
-    return {min(max(page, 0), pages_.count - 1), position & ((1 << pages_.bits) - 1)};
-  }
-
   const Pages& pages_;
   const int* table_;
 };
@@ -59,8 +50,9 @@ struct Workspace {
 template <class T>
 class PartMerge {
  public:
-  AWQ_DEVICE PartMerge(const Attention& a, const Workspace& workspace, const Piece& piece, int number)
-      : a_(a), workspace_(workspace), piece_(piece), number_(number) {}
+  AWQ_DEVICE PartMerge(const Attention& a, const Pages& pages, const Workspace& workspace, const Piece& piece,
+                       int number)
+      : a_(a), pages_(pages), workspace_(workspace), piece_(piece), number_(number) {}
 
   // By the whole block, before a barrier.
   AWQ_DEVICE void await_others() const {
@@ -90,14 +82,16 @@ class PartMerge {
   }
 
  private:
-  AWQ_DEVICE int number_of(int part) const { return number_ - (piece_.part - part) * pieces_per_part(a_); }
+  AWQ_DEVICE int number_of(int part) const { return number_ - (piece_.part - part) * pages_.pieces_per_part; }
 
   AWQ_DEVICE float* record(int part, int head) const {
-    return workspace_.records + int64_t{number_of(part)} * PagedPlan::floats_per_piece(a_) +
+    return workspace_.records +
+           int64_t{number_of(part)} * PagedPlan::floats_per_piece(pages_.heads_per_kv_head, a_.head_size) +
            head * record_floats(a_.head_size);
   }
 
   const Attention& a_;
+  const Pages& pages_;
   const Workspace& workspace_;
   const Piece& piece_;
   int number_;
@@ -109,33 +103,26 @@ struct Turn {
   int number;
   Piece piece;
 
-  template <bool kIsGuess>
-  AWQ_DEVICE void take_first(const Attention& a, const Pages& pages) {
-    take<kIsGuess>(a, pages, blockIdx.x, PieceQueue<kIsGuess>(a, pages).open());
-  }
-
-  AWQ_DEVICE bool needs_counter() const { return queue.pieces > gridDim.x; }
-
   // The last block opens the counter, and a block that finds it closed ends. So no drawn piece waits for one
   // whose block has yet to start, even where the blocks do not all fit on the GPU.
-  AWQ_DEVICE void open(const TicketCounter& counter) const {
-    if (blockIdx.x == gridDim.x - 1 && lane_index() == 0 && needs_counter()) counter.open();
+  AWQ_DEVICE void take_first(const PieceQueue& pieces, const TicketCounter& counter) {
+    const QueueState state = pieces.open();
+    if (blockIdx.x == gridDim.x - 1 && lane_index() == 0 && state.pieces > gridDim.x) counter.open();
+    take(pieces, blockIdx.x, state);
   }
 
-  AWQ_DEVICE void take_after(const Turn& last, const Attention& a, const Pages& pages,
-                             const TicketCounter& counter) {
+  AWQ_DEVICE void take_after(const Turn& last, const PieceQueue& pieces, const TicketCounter& counter) {
     int wanted = last.queue.pieces;
-    if (lane_index() == 0 && last.needs_counter() && (last.number != blockIdx.x || counter.is_open())) {
+    if (lane_index() == 0 && wanted > gridDim.x && (last.number != blockIdx.x || counter.is_open())) {
       wanted = gridDim.x + counter.draw();
       if (wanted == last.queue.pieces - 1) counter.close();
     }
-    take<false>(a, pages, from_lane(wanted, 0), last.queue);
+    take(pieces, from_lane(wanted, 0), last.queue);
   }
 
  private:
-  template <bool kIsGuess>
-  AWQ_DEVICE void take(const Attention& a, const Pages& pages, int wanted, QueueState state) {
-    const Piece found = PieceQueue<kIsGuess>(a, pages).find(wanted, state);
+  AWQ_DEVICE void take(const PieceQueue& pieces, int wanted, QueueState state) {
+    const Piece found = pieces.find(wanted, state);
     if (lane_index() == 0) queue = state, number = wanted, piece = found;
   }
 };
@@ -155,50 +142,39 @@ __global__ AWQ_SWEEP_BOUNDS(Sweep) void paged_kernel(const __grid_constant__ Att
     extern __shared__ __align__(16) float memory[];
     auto* records = reinterpret_cast<Records<Sweep::kSize>*>(memory);
     const int warp = warp_index();
-    // The last warp, since the others hold a short context's positions.
     const bool schedules = warp == blockDim.x / 32 - 1;
     const TicketCounter counter(workspace.counter, workspace.stamp);
+    const PieceQueue pieces(a, pages);
 
-    // This overlaps the previous kernel, which seldom is the one that writes the lengths or the table.
-    if (schedules) turns[0].take_first<true>(a, pages);
-    __syncthreads();
-    const BlockHeads guessed(a, turns[0].piece.block);
-    PagedContext(pages, guessed, turns[0].piece).prefetch_rows<T>(a, guessed);
-    ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
+    ptx::wait_for_previous_kernel();
+    if (warp == 0) prefetch_likely_pages(a, pages);
+    if (schedules) turns[0].take_first(pieces, counter);
+    __syncthreads();
 
-    int now = 0;
-    for (bool is_guess = true; is_guess || turns[now].piece.exists(); is_guess = false) {
-      const BlockHeads heads(a, turns[now].piece.block);
-      const PagedContext context(pages, heads, turns[now].piece);
+    for (int now = 0; turns[now].piece.exists(); now = 1 - now) {
+      const Piece& piece = turns[now].piece;
+      const BlockHeads heads(pages.heads_per_kv_head, piece.sample, piece.heads);
+      const PagedContext context(pages, piece);
       Sweep sweep(a, heads, context, token, warp);
       TokenLoader<typename Sweep::Token> loader(a, heads, context);
       context.prefetch_table();
       loader.load();
       sweep.start();
-      if (is_guess && schedules) {
-        turns[1].take_first<false>(a, pages);
-        turns[1].open(counter);
-      }
       loader.store(token);
       __syncthreads();
-      if (is_guess) {
-        now = 1;
-        if (!(turns[1].piece == turns[0].piece && turns[1].piece.exists())) continue;
-      }
 
       sweep.run();
       sweep.publish(records[warp]);
-      const PartMerge<T> merge(a, workspace, turns[now].piece, turns[now].number);
+      const PartMerge<T> merge(a, pages, workspace, piece, turns[now].number);
       merge.await_others();
       __syncthreads();
-      if (schedules) turns[1 - now].take_after(turns[now], a, pages, counter);
+      if (schedules) turns[1 - now].take_after(turns[now], pieces, counter);
       merge_warps<Sweep>(
           records, sweep.busy_warps(), a, heads,
           [&](int head, int element, const Partial& total) { merge.deliver(heads, head, element, total); });
       __syncthreads();
       merge.announce();
-      now = 1 - now;
     }
   }
 }

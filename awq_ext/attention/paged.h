@@ -10,7 +10,8 @@ struct Pages {
   const int* table;
   int64_t row_stride;
   int count, bits;
-  int window;  // the most positions that a token sees
+  int window;                              // the most positions that a token sees
+  int heads_per_kv_head, pieces_per_part;  // as Attention gives them, which would take divisions
 };
 
 // The kernel cuts each sample's context into parts, since only it sees the lengths. A *piece* is a part for
@@ -30,11 +31,11 @@ struct PagedPlan {
     return kCounterBytes + round_up<int64_t>(8 * most_pieces(a), 16);
   }
   int64_t workspace_bytes(const Attention& a) const {
-    return records_offset(a) + 4 * most_pieces(a) * floats_per_piece(a);
+    return records_offset(a) + 4 * most_pieces(a) * floats_per_piece(a.heads_per_kv_head(), a.head_size);
   }
-  static AWQ_HOST_DEVICE int floats_per_piece(const Attention& a) {
-    const int sharing = a.heads_per_kv_head();
-    return (sharing < kHeadsPerBlock ? sharing : kHeadsPerBlock) * record_floats(a.head_size);
+  static AWQ_HOST_DEVICE int floats_per_piece(int heads_per_kv_head, int head_size) {
+    return (heads_per_kv_head < kHeadsPerBlock ? heads_per_kv_head : kHeadsPerBlock) *
+           record_floats(head_size);
   }
 };
 

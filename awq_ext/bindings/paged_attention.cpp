@@ -89,8 +89,13 @@ void paged_attention(const Tensor& q, const Tensor& cache, const Tensor& table, 
   const Tensor rows = staging.input(table, has_dense_rows(table));
   Attention a = describe(query, held, target, staging);
   a.keys = half_of(held, 0), a.values = half_of(held, 1), a.capacity = capacity, a.scale = float(scale);
-  const Pages pages{static_cast<const int*>(rows.data_ptr()), stride_of(rows, 0), int(cache.size(0)),
-                    page_bits(cache), int(std::min<int64_t>(window, capacity))};
+  const Pages pages{static_cast<const int*>(rows.data_ptr()),
+                    stride_of(rows, 0),
+                    int(cache.size(0)),
+                    page_bits(cache),
+                    int(std::min<int64_t>(window, capacity)),
+                    a.heads_per_kv_head(),
+                    a.kv_heads * a.blocks_per_kv_head()};
   const PagedPlan plan = plan_paged_attention(a, scope.device());
   launch_attention(a, pages, plan, staging.scratch<char>(plan.workspace_bytes(a)), new_stamp(),
                    scope.device(), scope.stream());

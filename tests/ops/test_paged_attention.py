@@ -29,7 +29,7 @@ def test_storing(device, dtype, size, tokens, page):
 @pytest.mark.parametrize("heads", [(8, 2), (9, 1), (3, 3)], ids=str)
 def test_contexts_at_the_edges_of_pages_and_parts(device, dtype, size, heads):
     with poisoning_new_memory():
-        PagedStep(device, dtype, [0, 1, 15, 16, 17, 192, 193, 385, -5], heads=heads, size=size).verify()
+        PagedStep(device, dtype, [0, 1, 15, 16, 17, 320, 321, 385, -5], heads=heads, size=size).verify()
 
 
 @pytest.mark.gpu
@@ -39,7 +39,7 @@ def test_contexts_at_the_edges_of_pages_and_parts(device, dtype, size, heads):
     [
         pytest.param([40000], id="the most parts"),
         pytest.param([1500] * 4, id="even parts"),
-        pytest.param([300] * 10 + [0] * 6, id="longer parts that fit"),
+        pytest.param([600] * 10 + [0] * 6, id="longer parts that fit"),
         pytest.param([3] * 15 + [20000], id="one long context, drawn"),
         pytest.param([9000] + [1] * 70, id="one long context, and two blocks on an SM"),
         pytest.param(some_lengths(33, 4000), id="several rounds"),
@@ -90,13 +90,12 @@ def test_a_graph_follows_the_lengths():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("guessed", "wanted"), [(5, 900), (900, 5), (0, 300)])
-def test_lengths_that_the_kernel_before_writes(guessed, wanted):
-    """The kernel guesses them while that one runs."""
+@pytest.mark.parametrize(("stale", "wanted"), [(5, 900), (900, 5), (0, 300)])
+def test_lengths_that_the_kernel_before_writes(stale, wanted):
     call = PagedStep("cuda", FP16, [900], poisoned=False)
     arguments, (ids, *routing) = call.fresh(), torch.zeros(3, wanted, dtype=torch.int32, device="cuda")
     call.run(call.fresh())
-    arguments["lengths"].fill_(guessed)
+    arguments["lengths"].fill_(stale)
     torch.cuda._sleep(LONG_WAIT_CYCLES)
     # It lets the next kernel start at once, and later writes the number of its slots.
     awq_ext.moe_alig_block_size(ids, 1, 1, *routing, arguments["lengths"])
