@@ -70,10 +70,10 @@ def _resting_values(metadata_type: type) -> dict[str, Any]:
     return {field.name: field.default for field in fields if field.name not in _UNDERSTOOD}
 
 
-def _is_at_rest(value: Any, resting: Any) -> bool:
-    return not isinstance(value, Tensor) and (
-        not value if resting is dataclasses.MISSING else value == resting
-    )
+def _is_at_rest(value: Any, default: Any) -> bool:
+    if isinstance(value, Tensor):
+        return False
+    return bool(value == default) if default and default is not dataclasses.MISSING else not value
 
 
 class _Decoding:

@@ -19,28 +19,44 @@ import vllm  # noqa: E402
 from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.layers.attention import Attention  # noqa: E402
+from vllm.v1.attention.backend import CommonAttentionMetadata  # noqa: E402
 from vllm.v1.attention.backends import flash_attn  # noqa: E402
+from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec  # noqa: E402
 
 from kernels_py._vllm import attention  # noqa: E402
 
 
-def metadata_of(job):
-    batch = len(job["lengths"])
-    fields = dataclasses.fields(flash_attn.FlashAttentionMetadata)
-    unused = {field.name: None for field in fields if field.default is dataclasses.MISSING}
-    step = {
-        "num_actual_tokens": batch,
-        "max_query_len": 1,
-        "query_start_loc": torch.arange(batch + 1, dtype=torch.int32, device=DEVICE),
-        "max_seq_len": int(job["lengths"].max()),
-        "seq_lens": job["lengths"],
-        "block_table": job["table"],
-        "slot_mapping": job["slots"],
-    }
-    return flash_attn.FlashAttentionMetadata(**unused | step | job["step"])
+def metadata_of(job, layer, config):
+    """As vLLM's own builder makes it."""
+    (batch, heads, size), (_, kv_heads, page, _) = job["q"].shape, job["cache"].shape
+    sizes = {"get_num_attention_heads": heads, "get_num_kv_heads": kv_heads, "get_head_size": size}
+    answers = {f"{method}.return_value": value for method, value in sizes.items()}
+    plain = {"rswa_window": None, "is_mm_prefix_lm": False, "is_diffusion": False, "use_mla": False}
+    with (
+        mock.patch.object(config, "model_config", mock.Mock(**answers, **plain)),
+        set_current_vllm_config(config),
+    ):
+        kind = SlidingWindowSpec if layer.sliding_window else FullAttentionSpec
+        shape = {"block_size": page, "num_kv_heads": kv_heads, "head_size": size}
+        spec = kind(**shape, dtype=job["q"].dtype, sliding_window=layer.sliding_window)
+        builder = flash_attn.FlashAttentionMetadataBuilder(spec, ["layer"], config, torch.device(DEVICE))
+        starts = torch.arange(batch + 1, dtype=torch.int32)
+        common = CommonAttentionMetadata(
+            query_start_loc=starts.to(DEVICE),
+            query_start_loc_cpu=starts,
+            seq_lens=job["lengths"],
+            num_reqs=batch,
+            num_actual_tokens=batch,
+            max_query_len=1,
+            max_seq_len=int(job["lengths"].max()),
+            block_table_tensor=job["table"],
+            slot_mapping=job["slots"],
+        )
+        return dataclasses.replace(builder.build(0, common), **job["step"])
 
 
 def attend(job, has_plug_in):
+    torch.set_default_dtype(job["q"].dtype)  # which the layer takes as its cache's
     config = VllmConfig()
     config.compilation_config.cudagraph_mode = CUDAGraphMode[job["graphs"]]
     with set_current_vllm_config(config), torch.device(DEVICE):
@@ -54,7 +70,9 @@ def attend(job, has_plug_in):
             with mock.patch.object(vllm, "__version_tuple__", job["version"] or vllm.__version_tuple__):
                 attention.take_over(config)
     layer.kv_cache = job["cache"].clone()
-    with set_forward_context({"layer": metadata_of(job)}, config, slot_mapping={"layer": job["slots"]}):
+    with set_forward_context(
+        {"layer": metadata_of(job, layer, config)}, config, slot_mapping={"layer": job["slots"]}
+    ):
         out = layer(*(job[name].flatten(1) for name in "qkv"))
     return {"out": out.view(job["q"].shape), "cache": layer.kv_cache}
 

@@ -11,13 +11,19 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
+from kernels_py._vllm import attention
+
 
 def quantized_methods(model):
     return {type(each.quant_method).__name__ for each in model.modules() if hasattr(each, "quant_method")}
 
 
-def has_our_attention(model):
-    return any("forward" in vars(each.impl) for each in model.modules() if hasattr(each, "impl"))
+def noting_captures(op, captured):
+    def call(*arguments):
+        captured.append(torch.cuda.is_current_stream_capturing())
+        op(*arguments)
+
+    return call
 
 
 def score(llm, job):
@@ -46,6 +52,7 @@ def run(job):
         "enable_prefix_caching": False,
     }
     memory = {"kv_cache_memory_bytes": 1 << 27, "gpu_memory_utilization": 0.05}
+    attention.paged_attention = noting_captures(attention.paged_attention, captured := [])
     llm = LLM(job["folder"], skip_tokenizer_init=True, **limits | memory | job["options"])
     in_runs = score(llm, job)
     # A token at a time, they take the graphs and the attention of decoding.
@@ -55,7 +62,7 @@ def run(job):
         "tokens": tokens,
         "logprobs": logprobs,
         "methods": llm.apply_model(quantized_methods)[0],
-        "has_our_attention": llm.apply_model(has_our_attention)[0],
+        "has_our_attention": any(captured),
     }
 
 
