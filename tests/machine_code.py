@@ -11,16 +11,16 @@ from typing import NamedTuple
 import pytest
 
 
-def cuobjdump(extension, *arguments):
+def cuobjdump(extension, *arguments, file=None, cwd=None):
     if extension.build_info()["platform"] != "CUDA":
         pytest.skip("not a CUDA build")
     from_pypi = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
     path = f"{from_pypi}{os.pathsep}{os.environ['PATH']}"
     if not shutil.which("cuobjdump", path=path):
         pytest.skip("needs cuobjdump")
-    command = ["cuobjdump", *arguments, extension.__file__]
+    command = ["cuobjdump", *arguments, file or extension.__file__]
     return subprocess.run(
-        command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True
+        command, cwd=cwd, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True
     ).stdout
 
 

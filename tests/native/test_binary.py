@@ -79,13 +79,18 @@ def test_no_kernel_uses_local_memory_beyond_the_known_spills(extension):
 
 
 @pytest.fixture(scope="module")
-def wgmma_kernels(extension):
+def wgmma_kernels(extension, tmp_path_factory):
     if not has_layouts(extension):
         pytest.skip("has no matmul")
     if "sm_90a" not in architectures(extension):
         pytest.skip("not compiled for sm_90a")
-    functions = cuobjdump(extension, "-sass", "-arch", "sm_90a").split("Function : ")
-    kernels = {text.split()[0]: text for text in functions if "GMMA" in text}
+    cuobjdump(extension, "-xelf", "sm_90a", cwd=(folder := tmp_path_factory.mktemp("cubins")))
+    kernels = {}
+    for file in folder.iterdir():
+        # Disassembling is slow, and each main loop has files of its own.
+        if not re.search(rb"10mma_kernel|11simt_kernel", file.read_bytes()):
+            functions = cuobjdump(extension, "-sass", file=file).split("Function : ")
+            kernels |= {text.split()[0]: text for text in functions if "GMMA" in text}
     assert kernels
     return kernels
 
