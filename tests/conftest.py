@@ -1,5 +1,6 @@
 import contextlib
 import fcntl
+import gc
 import os
 import re
 
@@ -18,16 +19,22 @@ from support import NO_GPU_REASON, SMOLLM2, skip_unless_it_can_run
 pytest.register_assert_rewrite("allocations", "attention_calls", "calls", "matmul_calls")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+SLOW_FILES = {"test_real_model.py", "test_binary.py", "test_other_tools.py"}
 
 
 def pytest_collection_modifyitems(items):
     # These take longest, and would otherwise keep one worker busy after the others have finished.
-    items.sort(key=lambda item: item.path.parent.name != "serving")
+    items.sort(key=lambda item: (item.path.parent.name != "serving", item.path.name not in SLOW_FILES))
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason=NO_GPU_REASON))
         elif item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
             item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run `-m alone` without -n"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each later collection would walk through every test and library
 
 
 @pytest.hookimpl(wrapper=True)
