@@ -31,7 +31,7 @@ def program_of(tmp_path_factory):
             ROOT / "tests/native",
             tmp_path_factory.mktemp(name) / "program",
         )
-        flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-w", "-include", "cuda_runtime.h"]
+        flags = ["-std=c++20", "-O0", "-fno-strict-aliasing", "-w", "-include", "cuda_runtime.h"]
         flags += [f"-I{here / 'host_cuda'}", f"-I{ROOT / FOLDER}", f"-DLAYOUT={layout.class_name}"]
         flags += [f'-DLAYOUT_HEADER="layouts/{layout.stem}.h"']
         subprocess.run(["c++", *flags, here / "decoder_test.cpp", "-o", program], check=True)
