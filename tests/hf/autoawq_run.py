@@ -1,12 +1,14 @@
 """Runs AutoAWQ 0.2.9 itself on the CPU, in a process of its own because importing it patches transformers.
 
-`quantize MODEL FOLDER` calibrates a checkpoint. `perplexity FOLDER...` prints each one's, a line each.
+`quantize MODEL FOLDER STEP` calibrates a checkpoint, trying every STEPth of AutoAWQ's 20 candidate scales.
+`perplexity FOLDER...` prints each one's, a line each.
 """
 
 import gc
 import importlib.machinery
 import importlib.util
 import sys
+from unittest import mock
 
 import torch
 import transformers
@@ -23,7 +25,7 @@ from awq.quantize import quantizer  # noqa: E402
 gc.freeze()  # it collects after every layer
 
 
-def quantize(source, folder):
+def quantize(source, folder, step):
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     samples = tokenizer(TEXT, return_tensors="pt").input_ids[0, -192:].view(3, 64)
     quantizer.get_calib_dataset = lambda **_: list(samples.split(1))
@@ -34,7 +36,8 @@ def quantize(source, folder):
         """On a CPU its own backup of the weights is the weights, which the search then ruins."""
         module.state_dict = lambda: {k: t.clone() for k, t in torch.nn.Module.state_dict(module).items()}
         try:
-            return search(self, x, w_mean, x_mean, module, *rest)
+            with mock.patch.object(quantizer, "range", lambda count: range(0, count, int(step)), create=True):
+                return search(self, x, w_mean, x_mean, module, *rest)
         finally:
             del module.state_dict
 

@@ -17,7 +17,7 @@ from generating import assert_as_stock
 from kernels_py import FP8Cache, load_model
 from kernels_py._checkpoints.formats import WRITTEN_FORMATS
 from kernels_py._cli import main
-from real_text import perplexity, tokens_for
+from real_text import perplexity, quick_dense_layers, tokens_for
 from support import BF16, FP16, ROOT, relative_error
 
 pytestmark = pytest.mark.model
@@ -37,10 +37,12 @@ def run_autoawq(*arguments):
 
 @pytest.fixture(scope="module")
 def calibrated(request, tmp_path_factory):
-    """By AutoAWQ. This takes a minute or more, so the variable may name a folder that keeps it."""
+    """By AutoAWQ. This is slow, so the variable may name a folder that keeps it."""
     folder = Path(os.environ.get("AWQ_KERNELS_TEST_CALIBRATED") or tmp_path_factory.mktemp("calibrated"))
     if not (folder / "tokenizer.json").exists():
-        run_autoawq("quantize", request.getfixturevalue("smollm2"), folder)
+        # The tests compare readers of one checkpoint, so a coarser search for its scales will do.
+        step = "1" if torch.cuda.is_available() else "5"
+        run_autoawq("quantize", request.getfixturevalue("smollm2"), folder, step)
     return folder
 
 
@@ -89,6 +91,7 @@ def converted(source, folder, format_name):
 
 @each_dtype
 @torch.no_grad()
+@quick_dense_layers()
 def test_autoawqs_checkpoint_agrees_with_its_dequantized_twin(device, dtype, calibrated, twin):
     model = load_model(calibrated, device=device, dtype=dtype)
     tokens = tokens_for(model, calibrated)
