@@ -21,7 +21,7 @@ from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.layers.attention import Attention  # noqa: E402
 from vllm.v1.attention.backend import CommonAttentionMetadata  # noqa: E402
 from vllm.v1.attention.backends import flash_attn  # noqa: E402
-from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec  # noqa: E402
+from vllm.v1.kv_cache_interface import AttentionSpec  # noqa: E402
 
 from kernels_py._vllm import attention  # noqa: E402
 
@@ -36,9 +36,8 @@ def metadata_of(job, layer, config):
         mock.patch.object(config, "model_config", mock.Mock(**answers, **plain)),
         set_current_vllm_config(config),
     ):
-        kind = SlidingWindowSpec if layer.sliding_window else FullAttentionSpec
-        shape = {"block_size": page, "num_kv_heads": kv_heads, "head_size": size}
-        spec = kind(**shape, dtype=job["q"].dtype, sliding_window=layer.sliding_window)
+        spec = AttentionSpec(block_size=page, num_kv_heads=kv_heads, head_size=size, dtype=job["q"].dtype)
+        vars(spec)["sliding_window"] = layer.sliding_window  # vLLM 0.26.0 has it in a subclass
         builder = flash_attn.FlashAttentionMetadataBuilder(spec, ["layer"], config, torch.device(DEVICE))
         starts = torch.arange(batch + 1, dtype=torch.int32)
         common = CommonAttentionMetadata(

@@ -21,11 +21,6 @@ JOBS, RESULTS, DEVICE = sys.argv[1:4]
 RANK, RANKS = map(int, sys.argv[4:] or (0, 1))
 choose_platform(DEVICE)
 
-    from vllm.model_executor.models import registry
-
-    # It starts a Python for each architecture that it inspects, only to keep CUDA out of this one.
-    registry._run_in_subprocess = lambda function: function()
-
 from vllm import distributed  # noqa: E402
 from vllm.compilation.caching import aot_compile_hash_factors  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402

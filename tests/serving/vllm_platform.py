@@ -44,3 +44,8 @@ def choose_platform(device):
     torch.ops._moe_C.topk_softmax = route
     for name in LOOKED_UP.split():
         setattr(torch.ops._C, name, mock.Mock(["default"]))
+
+    from vllm.model_executor.models import registry
+
+    # It starts a Python for each architecture that it inspects, only to keep CUDA out of this one.
+    registry._run_in_subprocess = lambda function: function()
