@@ -16,6 +16,7 @@ import packers
 from allocations import GuardBands
 from kernels_py._ops.lora import add_lora
 from kernels_py._ops.norm import add_rms_norm, rms_norm_of_sum
+from kernels_py._ops.rotary import rotate_joined
 from kernels_py._runtime.plans import Problem
 from support import BF16, FP16, UNIT_ROUNDOFF, amid_poison, assert_same, poison_next_output
 
@@ -298,6 +299,26 @@ class Rotary(Call):
             straight, crossed = torch.cat([a * cos, b * cos], -1), torch.cat([-b * sin, a * sin], -1)
             slack = 2 * ROUNDING * (straight.abs() + crossed.abs())  # each product, then the sum
             assert_rounded_once(got[moves, :, : 2 * half], straight + crossed, slack)
+
+
+class JoinedRotary(Call):
+    function, returns = staticmethod(rotate_joined), 2
+
+    def __init__(self, device, tokens, heads=(4, 2), head_size=64, dtype=FP16):
+        rotary = Rotary(device, (tokens,), heads, head_size, dtype=dtype)
+        joined = torch.cat([rotary[name] for name in ("query", "key", "key")], 1).flatten(1)
+        self.arguments = {"positions": rotary["positions"], "joined": joined, "query_heads": heads[0]}
+        self.arguments |= {"key_heads": heads[1], "table": rotary["cos_sin_cache"]}
+
+    def results(self, returned, arguments):
+        return list(returned)
+
+    @staticmethod
+    def check(results, positions, joined, query_heads, key_heads, table):
+        widths = [heads * table.shape[1] for heads in (query_heads, key_heads)]
+        inputs = joined[:, : sum(widths)].split(widths, 1)
+        assert [(each.shape, each.dtype) for each in results] == [(each.shape, each.dtype) for each in inputs]
+        Rotary.check(results, positions, *inputs, table.shape[1], table)
 
 
 class TopK(Call):

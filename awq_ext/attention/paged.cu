@@ -7,13 +7,13 @@
 namespace awq {
 namespace {
 
-constexpr int kEntriesInSector = 8;  // of a page table
+constexpr int kEntriesInSector = 8;  // of a page table, or of the lengths
 
-// By one warp, while another reads the lengths. Short contexts stay whole, which tells this block's sample.
-AWQ_DEVICE void prefetch_likely_pages(const Attention& a, const Pages& pages) {
-  const int sample = min(int(blockIdx.x) / pages.pieces_per_part, a.batch - 1);
-  if (const int index = kEntriesInSector * lane_index(); index < a.capacity >> pages.bits)
-    ptx::prefetch_to_l1(pages.table + sample * pages.row_stride + index);
+// For one warp's lanes, or null. Short contexts stay whole, which tells this block's likely sample.
+AWQ_DEVICE const int* likely_entries(const Attention& a, const Pages& pages) {
+  const int sample = min(int(blockIdx.x) / pages.pieces_per_part, a.batch - 1),
+            index = kEntriesInSector * lane_index();
+  return index < a.capacity >> pages.bits ? pages.table + sample * pages.row_stride + index : nullptr;
 }
 
 class PagedContext : public Context {
@@ -147,8 +147,13 @@ __global__ AWQ_SWEEP_BOUNDS(Sweep) void paged_kernel(const __grid_constant__ Att
     const PieceQueue pieces(a, pages);
 
     ptx::let_next_kernel_start();
+    // The weights of a block's matmuls have pushed these out of L2. L1 must wait for the previous kernel.
+    const int* entries = warp == 0 ? likely_entries(a, pages) : nullptr;
+    if (entries) ptx::prefetch_to_l2(entries);
+    if (kEntriesInSector * threadIdx.x < a.batch)
+      ptx::prefetch_to_l2(a.lengths + kEntriesInSector * threadIdx.x);
     ptx::wait_for_previous_kernel();
-    if (warp == 0) prefetch_likely_pages(a, pages);
+    if (entries) ptx::prefetch_to_l1(entries);
     if (schedules) turns[0].take_first(pieces, counter);
     __syncthreads();
 

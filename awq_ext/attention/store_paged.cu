@@ -1,6 +1,7 @@
 // A thread copies one vector of a key, and the same of its value.
 #include "attention/paged.h"
 #include "core/launch.cuh"
+#include "ptx/async_copy.cuh"
 #include "ptx/dependent_launch.cuh"
 
 namespace awq {
@@ -13,6 +14,7 @@ __global__ __launch_bounds__(kThreads) void store_paged_kernel(const __grid_cons
   const unsigned vectors = s.head_size / kWidth, index = blockIdx.x * kThreads + threadIdx.x;
   const int element = index % vectors * kWidth, head = index / vectors % s.heads;
   const int token = index / vectors / s.heads;
+  if (token < s.tokens && element == 0) ptx::prefetch_to_l2(s.slots + token);
   ptx::wait_for_previous_kernel();
   if (token >= s.tokens) return;
   const auto load = [&](const HeadRows& rows) {

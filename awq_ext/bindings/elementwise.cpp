@@ -176,11 +176,49 @@ void rotary_neox(const Tensor& positions, const Tensor& query, const Tensor& key
     const bool is_usable = as_heads(heads, axes, tokens, head_size).has_value();
     return *as_heads(staging.output(heads, is_usable), axes, tokens, head_size);
   };
+  const TokenHeads queries = stage(query, query_axes), keys = stage(key, key_axes);
   launch_rotary(
-      {stage(query, query_axes), stage(key, key_axes), staging.contiguous<int64_t>(positions),
+      {queries, keys, queries, keys, staging.contiguous<int64_t>(positions),
        *as_rows(staging.input(table, has_dense_rows(table))), table.size(0), tokens, int(table.size(1) / 2)},
       engine_dtype(query.scalar_type()), scope.device(), scope.stream());
   staging.deliver();
+}
+
+std::tuple<Tensor, Tensor> rotate_joined(const Tensor& positions, const Tensor& joined, int64_t query_heads,
+                                         int64_t key_heads, const Tensor& table) {
+  expect_on_device_of("joined", joined, {{"positions", positions}, {"table", table}});
+  expect_any_float("joined", joined);
+  expect_dtype("table", table, {joined.scalar_type()});
+  if (table.dim() != 2 || table.numel() == 0 || table.size(1) % 2 != 0)
+    reject("table", "shape [P, D] with D even", to_string(table.sizes()));
+  for (const auto& [name, heads] :
+       {std::pair{"query_heads", query_heads}, std::pair{"key_heads", key_heads}}) {
+    if (heads < 1) reject(name, "1 or more", std::to_string(heads));
+    checked_size(name, heads, Limit::kWidth);
+  }
+  const int64_t size = table.size(1), width = (query_heads + key_heads) * size;
+  if (joined.dim() != 2 || joined.size(1) < width)
+    reject("joined", "shape [T, " + std::to_string(width) + " or more]", to_string(joined.sizes()));
+  expect_tensor("positions", positions, ScalarType::Long, {joined.size(0)});
+  const int tokens = checked_size("T", joined.size(0), Limit::kRows);
+  checked_size("elements of a token", width, Limit::kWidth);
+
+  const DeviceScope scope(joined.get_device_index());
+  const Tensor query = scope.empty({tokens, query_heads * size}, joined.scalar_type());
+  const Tensor key = scope.empty({tokens, key_heads * size}, joined.scalar_type());
+  if (tokens == 0) return {query, key};
+  Staging staging(scope);
+  const Tensor source = staging.input(joined, has_dense_rows(joined));
+  const auto heads_in = [&](const Tensor& rows, int64_t first, int64_t count) {
+    return TokenHeads{static_cast<char*>(rows.data_ptr()) + first * size * rows.element_size(),
+                      stride_of(rows, 0), size, int(count)};
+  };
+  launch_rotary(
+      {heads_in(source, 0, query_heads), heads_in(source, query_heads, key_heads),
+       heads_in(query, 0, query_heads), heads_in(key, 0, key_heads), staging.contiguous<int64_t>(positions),
+       *as_rows(staging.input(table, has_dense_rows(table))), table.size(0), tokens, int(size / 2)},
+      engine_dtype(joined.scalar_type()), scope.device(), scope.stream());
+  return {query, key};
 }
 
 }  // namespace
@@ -191,6 +229,7 @@ STABLE_TORCH_LIBRARY_IMPL(awq_kernels, CUDA, library) {
   library.impl("rms_norm_of_sum", TORCH_BOX(&rms_norm_of_sum));
   library.impl("silu_and_mul", TORCH_BOX(&silu_and_mul));
   library.impl("rotary_neox", TORCH_BOX(&rotary_neox));
+  library.impl("rotate_joined", TORCH_BOX(&rotate_joined));
 }
 
 }  // namespace awq

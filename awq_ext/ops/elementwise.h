@@ -48,6 +48,7 @@ struct TokenHeads {
 // A row of the table holds `pairs` cosines, and then as many sines.
 struct Rotary {
   TokenHeads query, key;
+  TokenHeads query_out, key_out;  // may be the same; they get only the elements that turn
   const int64_t* positions;
   Rows table;
   int64_t table_rows;

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kHeld = 2;  // vectors in a thread
 constexpr int kFewestThreads = 256, kMostThreads = 1024;
+constexpr int kMostPrefetchedRows = 256;  // more would not all start before the previous kernel ends
 constexpr int kMostSummingThreads = 512;  // which need more registers
 
 template <class T>
@@ -144,6 +145,9 @@ __global__ __launch_bounds__(kMostSummingThreads) void norm_of_sum_kernel(const 
   const Norm& n = sum.norm;
   RowShare<T, kWidth> share(n, threads);
   share.prefetch_weights();
+  // The weights of a block's matmuls have pushed the older terms out of L2.
+  for (int i = 0; n.rows <= kMostPrefetchedRows && share.has(i); ++i)
+    ptx::prefetch_to_l2(share.at(n.x, i)), ptx::prefetch_to_l2(share.at(sum.addends[0], i));
   ptx::wait_for_previous_kernel();
 
   const auto load = [&](int i) {

@@ -9,7 +9,7 @@ from torch import fx
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-from kernels_py._vllm import gates, nodes, norms
+from kernels_py._vllm import gates, nodes, norms, rotary
 
 
 def enable(config: Any) -> bool:
@@ -29,9 +29,10 @@ def enable(config: Any) -> bool:
 
 class FuseSteps(CustomGraphPass):
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__, gates.__file__, nodes.__file__, norms.__file__))
+        return get_hash_for_files((__file__, *(str(each.__file__) for each in (gates, nodes, norms, rotary))))
 
     def __call__(self, graph: fx.Graph) -> None:
         gates.fuse_gates(graph)
+        rotary.fuse_rotations(graph)
         norms.fuse_norms(graph)
         graph.eliminate_dead_code()

@@ -4,12 +4,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kernels_py._base.arguments import FLOAT_DTYPES_AND_FP32
 from kernels_py._formats.fusion import GATES, NO_FUSION, Fusion
-from kernels_py._vllm.nodes import MATMULS, RESHAPE, kind_of, reshaped
+from kernels_py._vllm.nodes import MATMULS, RESHAPE, agree, kind_of, probe, probing, reshaped
 
 _KEEP_THE_VALUES = RESHAPE, torch.ops.prims.convert_element_type.default
 _ALONG_AN_AXIS = torch.ops.aten.slice.Tensor, torch.ops.aten.cat.default
@@ -68,9 +66,8 @@ def _works_on_each_row(node: fx.Node, rows: list[str], known: list[fx.Node]) -> 
 
 def _gate_computed_by(steps: list[fx.Node], width: int) -> int:
     """Its number in GATES, or 0."""
-    with unset_fake_temporarily(), _disable_current_modes():
-        y = 2 * torch.randn(2, width, generator=torch.Generator().manual_seed(0), device="cpu").double()
-        y[0] *= 1000  # which shows a clamp
+    with probing():
+        y = probe(2, width)
         values: dict[fx.Node, Any] = {steps[0]: y}
         for node in steps[1:]:
             call: Any = node.target
@@ -78,6 +75,6 @@ def _gate_computed_by(steps: list[fx.Node], width: int) -> int:
             others[:1] = [-1] if call in _ALONG_AN_AXIS else others[:1]
             values[node] = first if call in _KEEP_THE_VALUES else call(first, *others, **options)
         for gate in range(1, len(GATES)):
-            if values[steps[-1]].double().allclose(Fusion(gate=gate).apply(y).double(), rtol=1e-4, atol=1e-6):
+            if agree(values[steps[-1]], Fusion(gate=gate).apply(y)):
                 return gate
     return 0

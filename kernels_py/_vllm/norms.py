@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from kernels_py._ops import norm as _norm  # noqa: F401  (it defines the op)
-from kernels_py._vllm.nodes import MATMULS, RESHAPE, insert, kind_of, reshaped
+from kernels_py._vllm.nodes import MATMULS, insert_pair, kind_of, reshaped, unshaped
 
 _NORM_OF_SUM = torch.ops.awq_kernels.rms_norm_of_sum.default
 _ADD = torch.ops.aten.add.Tensor
@@ -25,9 +25,9 @@ def fuse_norms(graph: fx.Graph) -> None:
     # From the last, so that a sum which only the next norm reads has no users left, and is never stored.
     for norm in reversed([node for node in graph.nodes if _is_a_plain_norm(node)]):
         terms = _terms_of(list(norm.args[: _NORMS[str(norm.target)]]), stored) if norm.users else []
-        if len(terms) > 1 and any(_unshaped(term).target in MATMULS for term in terms):
+        if len(terms) > 1 and any(unshaped(term).target in MATMULS for term in terms):
             _replace(graph, norm, terms)
-            stored.update(map(_unshaped, terms))
+            stored.update(map(unshaped, terms))
             graph.eliminate_dead_code()
 
 
@@ -43,12 +43,6 @@ def _is_a_plain_norm(node: fx.Node) -> bool:
     )
 
 
-def _unshaped(node: Any) -> Any:
-    while node.target is RESHAPE and kind_of(node.args[0]) == kind_of(node):
-        node = node.args[0]
-    return node
-
-
 def _addends(node: Any) -> list[Any]:
     """The two tensors that it is the sum of, or none."""
     source = node.args[0] if node.target is operator.getitem and node.args[1] == 1 else None
@@ -60,7 +54,7 @@ def _addends(node: Any) -> list[Any]:
 
 def _terms_of(terms: list[Any], stored: set[fx.Node]) -> list[Any]:
     """With each sum opened up, unless a later norm reads it whole anyway."""
-    for place, term in enumerate(map(_unshaped, terms)):
+    for place, term in enumerate(map(unshaped, terms)):
         if len(terms) < _MOST_TERMS and term not in stored and (addends := _addends(term)):
             return _terms_of([*addends, *terms[:place], *terms[place + 1 :]], stored)
     return terms
@@ -76,10 +70,9 @@ def _replace(graph: fx.Graph, norm: Any, terms: list[Any]) -> None:
         readers = [user for total in sums for user in total.users]
     with graph.inserting_before(norm):
         inputs = [*(reshaped(graph, term, x) for term in terms), None][:_MOST_TERMS]
-        fused = graph.call_function(_NORM_OF_SUM, (*inputs, *norm.args[count : count + 2], bool(readers)))
-        shape, empty = x.meta["val"].shape, x.meta["val"].new_empty
-        fused.meta["val"] = empty(shape), empty(shape if readers else 0)
-        normed, total = (insert(graph, operator.getitem, x, fused, place) for place in (0, 1))
+        shapes = (shape := x.meta["val"].shape), shape if readers else [0]
+        arguments = *inputs, *norm.args[count : count + 2], bool(readers)
+        normed, total = insert_pair(graph, _NORM_OF_SUM, x, shapes, *arguments)
     for node in norms:
         node.replace_all_uses_with(normed)
     for node in sums:

@@ -14,6 +14,7 @@ from calls import (
     Align,
     Experts,
     Grouped,
+    JoinedRotary,
     Lora,
     Norm,
     NormOfSum,
@@ -116,6 +117,7 @@ OPS = {
     "norm-of-sum": Entry(lambda r: NormOfSum(r.device, (r.tokens, 3, 128), r.dtype)),
     "activation": Entry(lambda r: Activation(r.device, (r.tokens, 3, 64), r.dtype)),
     "rotary": Entry(lambda r: Rotary(r.device, (r.tokens, 3), dtype=r.dtype)),
+    "joined-rotary": Entry(lambda r: JoinedRotary(r.device, r.tokens, dtype=r.dtype)),
     "topk": Entry(lambda r: TopK(r.device, r.tokens, 64, 4)),
     "align": Entry(lambda r: Align(r.device, skewed_ids(r.tokens, 16, 3), 3, 8)),
     **{

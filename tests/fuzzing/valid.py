@@ -13,6 +13,7 @@ from calls import (
     Align,
     Experts,
     Grouped,
+    JoinedRotary,
     Lora,
     Norm,
     NormOfSum,
@@ -209,6 +210,7 @@ def step(draw, device):
             window=size(draw, 20000),
         ),
         lambda: PagedStore(device, dtype, tokens(draw, 300), heads=kv_heads, size=shape["size"]),
+        lambda: JoinedRotary(device, tokens(draw, 300), shape["heads"], 2 * size(draw, 128), dtype),
         lambda: NormOfSum(device, (tokens(draw, 40), size(draw, 20000)), dtype),
         lambda: Sample(
             device, tokens(draw, 20), size(draw, 70000), dtype, (draw.uniform(0.1, 2), size(draw, 100), 1, 0)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from calls import NAN, Rotary, each_float
+from calls import NAN, JoinedRotary, Rotary, each_float
 from support import assert_same, refused
 
 # The size of a head, and how much of it is rotated.
@@ -137,3 +137,10 @@ def test_the_query_cannot_also_be_the_key(device):
         with refused("key: expected memory of its own, got that of query"):
             call.run(call.fresh(query=query, key=key))
     assert_same(query, call["query"])
+
+
+@each_float
+@pytest.mark.parametrize(("heads", "size"), [((32, 8), 128), ((1, 1), 2), ((9, 3), 22)], ids=str)
+@pytest.mark.parametrize("tokens", [1, 77])
+def test_copies_from_a_joined_projection(device, dtype, heads, size, tokens):
+    JoinedRotary(device, tokens, heads, size, dtype).verify()

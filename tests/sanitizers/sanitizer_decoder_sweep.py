@@ -17,6 +17,7 @@ from kernels_py import decode_attention
 from kernels_py._ops.attention import decode_attention as masked_attention
 from kernels_py._ops.copy_kv import copy_kv
 from kernels_py._ops.norm import add_rms_norm, rms_norm_of_sum
+from kernels_py._ops.rotary import rotate_joined
 from kernels_py._runtime.native import extension_of_layout
 from kernels_py._runtime.plans import Problem, overriding
 from kernels_py._tools.bench.measure import require_close
@@ -160,6 +161,10 @@ def norm_and_sum(*arguments):
     return torch.stack(rms_norm_of_sum(*arguments, 1e-5, True))
 
 
+def query_and_key(*arguments):
+    return torch.cat(rotate_joined(*arguments), 1)
+
+
 def elementwise():
     # Whole vectors, unaligned ones, a ragged end, and rows longer than a block holds at once.
     for dtype, (width, offset) in itertools.product(
@@ -178,6 +183,7 @@ def elementwise():
         draw = functools.partial(normal, dtype, offset=offset)
         query, key = draw(1, 8, 5, size), draw(1, 8, 2, size)
         yield rotate_or_nan, positions, query, key, size, draw(11, turned)
+        yield query_and_key, torch.tensor([10, 0, 5]), draw(3, 7 * size), 5, 2, draw(11, size)
 
 
 def routing():

@@ -2,7 +2,7 @@
 
 python engine_run.py JOB RESULT
 
-The result has each prompt twice: first as vLLM takes prompts, and then as it decodes.
+The result has each short prompt twice: first as vLLM takes prompts, and then as it decodes.
 """
 
 import sys
@@ -44,20 +44,21 @@ def score(llm, job):
 
 
 def run(job):
-    # Prompts go through in short runs, so that graphs compute them too.
     limits = {
         "max_model_len": 320,
         "max_num_seqs": 16,
-        "max_num_batched_tokens": 16,
+        "max_num_batched_tokens": 512,
         "enable_prefix_caching": False,
     }
     memory = {"kv_cache_memory_bytes": 1 << 27, "gpu_memory_utilization": 0.05}
     attention.paged_attention = noting_captures(attention.paged_attention, captured := [])
     llm = LLM(job["folder"], skip_tokenizer_init=True, **limits | memory | job["options"])
-    in_runs = score(llm, job)
-    # A token at a time, they take the graphs and the attention of decoding.
-    llm.llm_engine.vllm_config.scheduler_config.long_prefill_token_threshold = 1
-    tokens, logprobs = map(torch.cat, zip(in_runs, score(llm, job), strict=True))
+    passes = [score(llm, job)]
+    if job["tokens"].shape[1] < limits["max_model_len"]:
+        # A token at a time, they take the graphs and the attention of decoding.
+        llm.llm_engine.engine_core.engine_core.scheduler.scheduler_config.long_prefill_token_threshold = 1
+        passes.append(score(llm, job))
+    tokens, logprobs = map(torch.cat, zip(*passes, strict=True))
     return {
         "tokens": tokens,
         "logprobs": logprobs,

@@ -64,6 +64,7 @@ def calls_of(model, config, tokens):
     calls = [event for event in profile.function_events if event.name in names]
     norms = [event for event in profile.function_events if event.name == "awq_kernels::rms_norm_of_sum"]
     return hidden, {
+        "rotations": sum(event.name == "awq_kernels::rotate_joined" for event in profile.function_events),
         "matmuls": [
             {"gate": each.concrete_inputs[-2], "activations": each.concrete_inputs[-1]} for each in calls
         ],

@@ -40,23 +40,24 @@ GATES = {  # with the matmul's gate, if it is fused
 }
 
 
-def fused_graph(after, tracing_mode, activations=0):
-    """Of `after(y, other)`, for a matmul's y. It must give what it gave before."""
+def fused_graph(after, tracing_mode, activations=0, others=()):
+    """Of `after(y, other, *others)`, for a matmul's y. It must give what it gave before."""
     packed = kernels_py.pack(*kernels_py.quantize(torch.randn(128, 64).half(), 32))
     x, other = torch.randn(5, 128).half(), 8 * torch.randn(5, 64).half()
 
-    def model(x, other):
-        torch._check(other.shape[0] == x.shape[0])
-        return after(MATMUL(x, *packed, None, None, 0, activations), other.reshape(x.shape[0], 64))
+    def model(x, other, *others):
+        for each in other, *others:
+            torch._check(each.shape[0] == x.shape[0])
+        return after(MATMUL(x, *packed, None, None, 0, activations), other.reshape(x.shape[0], 64), *others)
 
     traced = make_fx(model, select_decomp_table(), tracing_mode=tracing_mode, _allow_non_fake_inputs=True)(
-        x, other
+        x, other, *others
     )
     view_to_reshape(traced)
     FuseSteps()(traced.graph)
     traced.graph.lint()
     traced.recompile()
-    for got, expected in zip(traced(x, other), model(x, other), strict=True):
+    for got, expected in zip(traced(x, other, *others), model(x, other, *others), strict=True):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
         assert relative_error(got, expected) < 1e-3
     return traced.graph
@@ -137,3 +138,57 @@ def test_it_replaces_only_plain_norms_of_a_matmuls_sum(name, tracing_mode):
     after, expected = NORMS[name]
     norms = fused_graph(after, tracing_mode).find_nodes(op="call_function", target=NORM_OF_SUM)
     assert [(2 + (node.args[2] is not None), node.args[5]) for node in norms] == expected
+
+
+def by_halves(heads, cos, sin):
+    a, b = heads.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def by_neighbours(heads, cos, sin):
+    a, b = heads[..., 0::2], heads[..., 1::2]
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)
+
+
+def half_of_each_head(heads, cos, sin):
+    return torch.cat([by_halves(heads[..., :8], cos[..., :4], sin[..., :4]), heads[..., 8:]], -1)
+
+
+def rotation(turn=by_halves, prepare=lambda heads: heads, key_shift=0):
+    table = torch.linspace(-1, 1, 144).view(9, 16).half()
+
+    def compute(y, _, positions):
+        q, k, v = y.split([32, 16, 16], -1)
+
+        def turned(heads, angles):
+            return turn(prepare(heads).reshape(y.shape[0], -1, 16), *angles.unsqueeze(1).chunk(2, -1))
+
+        angles = table.index_select(0, positions)
+        of_keys = table[positions + key_shift] if key_shift else angles
+        return [turned(q, angles).flatten(1), turned(k, of_keys), v]
+
+    return compute
+
+
+ROTATIONS = {
+    "by halves": (rotation(), 1),
+    "in float32": (rotation(lambda *each: by_halves(*(t.float() for t in each)).half()), 1),
+    "with a float32 result": (rotation(lambda *each: by_halves(*(t.float() for t in each))), 0),
+    "by neighbours": (rotation(by_neighbours), 0),
+    "backwards": (rotation(lambda heads, cos, sin: by_halves(heads, cos, -sin)), 0),
+    "of half of each head": (rotation(half_of_each_head), 0),
+    "after a clamp": (rotation(prepare=lambda heads: heads.clamp(-100, 100)), 0),
+    "after a norm": (rotation(prepare=lambda heads: heads / heads.norm(dim=-1, keepdim=True)), 0),
+    "of other rows": (rotation(prepare=lambda heads: heads.flip(0)), 0),
+    "with keys at other positions": (rotation(key_shift=1), 0),
+}
+
+
+@each_tracing_mode
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_it_replaces_only_whole_rotations_by_halves(name, tracing_mode):
+    after, count = ROTATIONS[name]
+    graph = fused_graph(after, tracing_mode, others=(torch.tensor([3, 0, 7, 7, 1]),))
+    assert (
+        len(graph.find_nodes(op="call_function", target=torch.ops.awq_kernels.rotate_joined.default)) == count
+    )

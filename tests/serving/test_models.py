@@ -224,12 +224,14 @@ def test_the_weights_are_held_once(runs, name):
 
 
 @pytest.mark.parametrize(("name", "gate"), COMPILED.items())
-def test_a_compiled_model_fuses_what_it_can(runs, name, gate):
+def test_a_compiled_model_fuses_what_it_can(runs, where, name, gate):
     result = runs.of[f"compiled {name}"]
     assert_is_twin(result, runs.pairs[f"compiled {name}"].twin())
     matmuls = result["matmuls"]
     assert [call["gate"] for call in matmuls if call["gate"]] == ([gate] * 2 if gate else [])
     if name.startswith("llama"):  # vLLM's own Gemma adds within a norm of another kind
+        # Later releases take their Llama from transformers, whose angles come from no table.
+        assert result["rotations"] == 2 * any(where[0].glob("vllm-0.26.*"))
         assert [(each["terms"], each["gives_sum"]) for each in result["norms"]] == [
             (2, False),
             (3, True),
