@@ -1,7 +1,6 @@
 """Gives FlashAttention's plain decoding steps to kernels that overlap with the matmuls around them."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import torch
@@ -63,11 +62,10 @@ def _may_take_over(config: Any) -> bool:
     )
 
 
-@functools.cache
-def _resting_values(metadata_type: type) -> dict[str, Any]:
-    """Of the other fields. Each stands for a feature, such as a mask or a shared prefix, that is then off."""
-    fields = dataclasses.fields(metadata_type)
-    return {field.name: field.default for field in fields if field.name not in _UNDERSTOOD}
+def _has_other_features(step: Any) -> bool:
+    """Each other field stands for one, such as a mask or a shared prefix."""
+    others = (field for field in dataclasses.fields(step) if field.name not in _UNDERSTOOD)
+    return not all(_is_at_rest(getattr(step, field.name), field.default) for field in others)
 
 
 def _is_at_rest(value: Any, default: Any) -> bool:
@@ -126,9 +124,7 @@ class _Decoding:
             and step.max_query_len == 1
             # In that mode, a graph captured for single tokens is replayed for prompts too.
             and self._compilation.cudagraph_mode.mixed_mode().name != "FULL"
-            and all(
-                _is_at_rest(getattr(step, name), rest) for name, rest in _resting_values(type(step)).items()
-            )
+            and not _has_other_features(step)
         )
 
     def _suits(self, cache: Tensor, *heads: Tensor) -> bool:

@@ -41,7 +41,8 @@ def fuse_rotations(graph: fx.Graph) -> None:
             values = _Values(y)
             q, k = (values.rotation_of(split, part) for part in (0, 1))
         if q and k:
-            _replace(graph, y, *_lookup(*values.angles), [q, k], widths[:2])
+            table, positions = _lookup(values.angles[0])
+            _replace(graph, y, table, positions, [q, k], widths[:2])
 
 
 def _replace(
@@ -56,7 +57,7 @@ def _replace(
         old.replace_all_uses_with(result)
 
 
-def _lookup(node: Any) -> tuple[Any, Any] | tuple[()]:
+def _lookup(node: Any) -> tuple[Any, ...]:
     """The table and the positions, if it takes rows from a table that the graph was given."""
     if node.target is _ATEN.index.Tensor and len(node.args[1]) == 1:
         table, [positions] = node.args
