@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 import vllm.platforms
+from torch import Tensor
 from vllm_platform import choose_platform
 
 JOBS, RESULTS, DEVICE = sys.argv[1:4]
@@ -32,12 +33,22 @@ from vllm.model_executor.model_loader import get_model, get_model_loader, reload
 from vllm.v1.worker.workspace import init_workspace_manager  # noqa: E402
 
 
-def attend(self, query, key, value):
-    heads = (t.unflatten(1, (-1, self.head_size)).transpose(0, 1)[None].float() for t in (query, key, value))
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, head_size: int, scale: float) -> Tensor:
+    heads = (t.unflatten(1, (-1, head_size)).transpose(0, 1)[None].float() for t in (query, key, value))
     mixed = torch.nn.functional.scaled_dot_product_attention(
-        *heads, is_causal=True, scale=self.impl.scale, enable_gqa=True
+        *heads, is_causal=True, scale=scale, enable_gqa=True
     )
     return mixed[0].transpose(0, 1).flatten(1).to(query.dtype)
+
+
+# A CPU's graphs are cut at this op, as a server's are at its attention. A GPU's stay whole.
+opaque_attention = torch.library.custom_op("stand_in::attention", causal_attention, mutates_args=())
+opaque_attention.register_fake(lambda query, *_: query.new_empty(query.shape))
+
+
+def attend(self, query, key, value):
+    attention = opaque_attention if DEVICE == "cpu" else causal_attention
+    return attention(query, key, value, self.head_size, self.impl.scale)
 
 
 def with_adapter(model, config, folder, count):
@@ -79,8 +90,9 @@ def run(job, result):
         "enforce_eager": True,
         "compilation_config": {"custom_ops": ["none"], "cudagraph_mode": "NONE", "compile_sizes": []},
     }
-    if DEVICE == "cpu":  # vLLM turns it on for NVFP4, but has it only on a GPU
-        options["compilation_config"]["pass_config"] = {"fuse_act_quant": False}
+    if DEVICE == "cpu":  # vLLM may turn these passes on, but has them only on a GPU
+        passes = {"fuse_act_quant": False, "fuse_rope_kvcache_cat_mla": False}
+        options["compilation_config"] |= {"pass_config": passes, "splitting_ops": ["stand_in::attention"]}
     options |= {"max_model_len": 64, "skip_tokenizer_init": True}
     options |= {"tensor_parallel_size": RANKS, "distributed_executor_backend": "mp"} | job["options"]
     with mock.patch.object(
